@@ -25,7 +25,7 @@ fn largest<V: Vector, const N: usize>(x: &[f32], spot: &Spot) -> [[V; N]; 2] {
     let mut winner = [V::splat(spot.first_tap()); N];
     spot.each(
         #[inline(always)]
-        |at, _, tap: V| {
+        |at, tap: V| {
             let values = load::<V, N>(&x[at..]);
             for j in 0..N {
                 let better = values[j].greater(best[j]);
@@ -48,7 +48,7 @@ fn total<V: Vector, const N: usize>(x: &[f32], spot: &Spot, weight: f32) -> [V; 
     let mut sum = [V::zero(); N];
     spot.each(
         #[inline(always)]
-        |at, _, _: V| {
+        |at, _: V| {
             let values = load::<V, N>(&x[at..]);
             for j in 0..N {
                 sum[j] = values[j].mul_add(V::splat(weight), sum[j]);
@@ -109,7 +109,7 @@ impl Pooling {
                 let mut sum = [V::zero(); N];
                 spot.each(
                     #[inline(always)]
-                    |at, _, tap: V| {
+                    |at, tap: V| {
                         let (grads, winners) = (load::<V, N>(&dy[at..]), &winners[at..]);
                         for j in 0..N {
                             let won = V::load_bytes(&winners[j * V::LANES..]).equal(tap);
@@ -136,7 +136,7 @@ impl Pooling {
                         (load::<V, N>(&y[spot.at..]), load::<V, N>(&dy[spot.at..]));
                     spot.each(
                         #[inline(always)]
-                        |at, _, _: V| {
+                        |at, _: V| {
                             let mut claimed = load::<V, N>(&x[at..]);
                             for j in 0..N {
                                 let found = claimed[j].equal(best[j]);

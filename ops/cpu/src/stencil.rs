@@ -1,4 +1,4 @@
-//! Visits the pixels under a sliding window, for kernels that treat each channel alone.
+//! Visits the pixels under a sliding window, for pooling.
 
 // Indices, not iterators: the loops must unroll fully for the values to stay in registers.
 #![allow(clippy::needless_range_loop)]
@@ -19,8 +19,7 @@ pub(crate) const WIDEST: usize = 4;
 struct Link {
     /// In floats from the start of the image.
     offset: usize,
-    tap: usize,
-    /// The same number, ready for a vector.
+    /// The tap's number, ready for a vector.
     code: f32,
 }
 
@@ -99,14 +98,13 @@ impl Spot<'_> {
         self.links[0][0].code + self.links[1][0].code
     }
 
-    /// Visits, in row-major order, the offset of each source pixel and its tap, as an index and as a
-    /// vector.
+    /// Visits, in row-major order, the offset of each source pixel and its tap.
     #[inline(always)]
-    pub fn each<V: Vector>(&self, mut visit: impl FnMut(usize, usize, V)) {
+    pub fn each<V: Vector>(&self, mut visit: impl FnMut(usize, V)) {
         for row in self.links[0] {
             for column in self.links[1] {
                 let code = V::splat(row.code) + V::splat(column.code);
-                visit(self.source + row.offset + column.offset, row.tap + column.tap, code);
+                visit(self.source + row.offset + column.offset, code);
             }
         }
     }
@@ -132,8 +130,8 @@ impl Stencil {
                 for (tap, pixel) in window.taps(position) {
                     let (result, source) =
                         if backward { (pixel, position) } else { (position, pixel) };
-                    let tap = tap * tap_step;
-                    links[result].push(Link { offset: source * pixel_step, tap, code: tap as f32 });
+                    links[result]
+                        .push(Link { offset: source * pixel_step, code: (tap * tap_step) as f32 });
                 }
             }
             links

@@ -21,20 +21,11 @@ pub struct Window {
 
 impl Window {
     /// The taps that fall on the image at one position, each with its pixel.
-    pub(crate) fn taps(&self, position: usize) -> impl Iterator<Item = (usize, usize)> {
+    pub(crate) fn taps(self, position: usize) -> impl Iterator<Item = (usize, usize)> {
         let start = position * self.stride;
         let reaching = |pixel: usize| pixel.saturating_sub(start).div_ceil(self.dilation);
         (reaching(self.padding)..reaching(self.padding + self.input).min(self.kernel))
             .map(move |tap| (tap, start + tap * self.dilation - self.padding))
-    }
-
-    /// The positions at which one tap falls on the image, and its pixel at the first of them.
-    pub(crate) fn reach(&self, tap: usize) -> (Range<usize>, usize) {
-        let offset = tap * self.dilation;
-        let reaching = |pixel: usize| pixel.saturating_sub(offset).div_ceil(self.stride);
-        let positions =
-            reaching(self.padding)..reaching(self.padding + self.input).min(self.output);
-        (positions.clone(), positions.start * self.stride + offset - self.padding)
     }
 
     /// The pixels that an undilated window covers at one position.

@@ -12,6 +12,8 @@ use crate::{
 /// Rows per tile. Six rows of two vectors fill AVX2's 16 registers, and six of four the 32 of
 /// AVX-512 and NEON, leaving room for one row of the panel and one broadcast value.
 pub(crate) const ROWS: usize = 6;
+/// The rows that take each panel in turn, while it is in the nearest cache.
+pub(crate) const BAND: usize = 8 * ROWS;
 /// The depth between two rounds of prefetching: about 200 cycles.
 const STRETCH: usize = 16;
 
@@ -92,17 +94,20 @@ impl Block<'_> {
             let tiles = self.rows.len().div_ceil(ROWS) * panels.end.div_ceil(V::TILE * V::LANES);
             let stretches = tiles * self.depth.len().div_ceil(STRETCH);
             let mut streams = self.ahead.map(|span| Stream::new(span, stretches));
-            for first in (0..self.rows.len()).step_by(ROWS) {
+            for top in (0..self.rows.len()).step_by(BAND) {
+                let band = (top..self.rows.len().min(top + BAND)).step_by(ROWS);
                 for panel in panels.clone() {
-                    let at = [first, panel.start];
-                    // SAFETY: the caller's promise, and the right matrix was checked above.
-                    unsafe {
-                        match panel.len() / V::LANES {
-                            1 => self.tile::<V, 1>(at, &mut streams),
-                            2 => self.tile::<V, 2>(at, &mut streams),
-                            3 if V::TILE > 2 => self.tile::<V, 3>(at, &mut streams),
-                            4 if V::TILE > 2 => self.tile::<V, 4>(at, &mut streams),
-                            _ => unreachable!("a panel is at most one tile wide"),
+                    for first in band.clone() {
+                        let at = [first, panel.start];
+                        // SAFETY: the caller's promise, and the right matrix was checked above.
+                        unsafe {
+                            match panel.len() / V::LANES {
+                                1 => self.tile::<V, 1>(at, &mut streams),
+                                2 => self.tile::<V, 2>(at, &mut streams),
+                                3 if V::TILE > 2 => self.tile::<V, 3>(at, &mut streams),
+                                4 if V::TILE > 2 => self.tile::<V, 4>(at, &mut streams),
+                                _ => unreachable!("a panel is at most one tile wide"),
+                            }
                         }
                     }
                 }
@@ -125,15 +130,12 @@ impl Block<'_> {
             (left[i], out[i]) =
                 (self.left.wrapping_add(self.rows[row]), self.out_rows[row] + column);
         }
-        let Finish { accumulate, gate, .. } = self.finish;
-        for (read, start) in
-            [(accumulate, self.out.cast_const()), (!gate.is_empty(), gate.as_ptr())]
-        {
-            if read {
-                for i in 0..ROWS {
-                    for j in (0..N * V::LANES).step_by(16) {
-                        prefetch(start.wrapping_add(out[i] + j));
-                    }
+        // A store to a distant line holds up those behind it, so the output is fetched too.
+        for i in 0..ROWS {
+            for j in (0..N * V::LANES).step_by(16) {
+                prefetch(self.out.wrapping_add(out[i] + j));
+                if !self.finish.gate.is_empty() {
+                    prefetch(self.finish.gate.as_ptr().wrapping_add(out[i] + j));
                 }
             }
         }

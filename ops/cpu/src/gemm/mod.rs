@@ -133,7 +133,7 @@ impl Product<'_> {
     unsafe fn run_task(&self, cpu: &Cpu, task: &Task, out: &Disjoint<f32>) {
         let (height, width) = (task.rows.len(), task.columns.len().next_multiple_of(cpu.lanes()));
         let most = match self.sweeps_depth() {
-            true => (RESIDENT / 2 / (height + width)).clamp(64, 256),
+            true => (RESIDENT / 2 / (height + width)).clamp(128, 256),
             false => 1024,
         };
         let passes = task.depth.len().div_ceil(most).max(1);
@@ -205,7 +205,7 @@ impl Product<'_> {
             true => {
                 [beyond(self.left, depth, depth.len()), beyond(self.right, right_rows, depth.len())]
             }
-            false => [beyond(self.left, rows, 4 * ROWS), Span::default()],
+            false => [beyond(self.left, rows, block::BAND), Span::default()],
         };
         [spans[0], spans[1], Span::default()]
     }
