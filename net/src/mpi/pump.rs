@@ -24,10 +24,10 @@ const TURN: usize = 64;
 
 /// Naps grow with the time since a message last moved: the first is short, for a quick answer.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// After a quiet second, they are longer still.
-const IDLE: Duration = Duration::from_secs(1);
-const IDLE_NAP: Duration = Duration::from_millis(5);
+/// Longer ones would leave a link idle in the middle of a message.
+const BUSY_NAP: Duration = Duration::from_millis(1);
+/// With nothing under way they grow on, since each waking takes time from a kernel.
+const LONGEST_NAP: Duration = Duration::from_millis(5);
 
 /// Over UCX's TCP, MPICH's `MPI_Finalize` flushes each link, and then stops answering. If a rank
 /// that still polls answers a flush early, its own is never answered. So all stop polling first.
@@ -46,7 +46,7 @@ pub(super) fn serve(mpi: Mpi, shared: &Shared) -> Result<()> {
         links,
         envelope,
         opening: None,
-        idle_probe: LONGEST_NAP,
+        idle_probe: BUSY_NAP,
     });
     match pump.run() {
         Ok(()) => {
@@ -86,10 +86,12 @@ impl Pump<'_> {
             if moved {
                 last_move = Instant::now();
             } else if protocol.lock().may_sleep() {
-                thread::park_timeout(match last_move.elapsed() {
-                    quiet if quiet < IDLE => quiet.clamp(SHORTEST_NAP, LONGEST_NAP),
-                    _ => IDLE_NAP,
-                });
+                let quiet = last_move.elapsed();
+                let longest = match self.links.iter().all(Link::is_settled) {
+                    true => (quiet / 2).clamp(BUSY_NAP, LONGEST_NAP),
+                    false => BUSY_NAP,
+                };
+                thread::park_timeout(quiet.clamp(SHORTEST_NAP, longest));
             }
         }
     }
