@@ -11,15 +11,17 @@ The first two need root and iproute2. MPI needs MPICH's launcher in PURINE_TEST_
 import argparse
 import json
 import os
+import re
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median, quantiles
+from statistics import fmean, harmonic_mean, median, quantiles
 from typing import Any
 
 import provision
 from hosts import Hosts, started, two_hosts
+from stopwatch import WARM_UP_STEPS
 
 BATCH = 16
 MODEL_BYTES = 4 * 966_986
@@ -57,13 +59,17 @@ def step_ends(rank_0: "subprocess.Popen[str]") -> Iterator[float]:
     raise RuntimeError(f"the job ended early:\n{''.join(said)}")
 
 
-def summaries(commands: Sequence[Sequence[str]]) -> list[Any]:
-    """Runs commands side by side, and gives the summaries that they print."""
+def logs(commands: Sequence[Sequence[str]]) -> list[str]:
+    """Runs commands side by side, and gives what each prints."""
     with started(commands) as processes:
         outputs = [process.communicate()[0] for process in processes]
         if any(process.returncode for process in processes):
             raise RuntimeError("".join(outputs))
-    return [json.loads(line) for line in "".join(outputs).splitlines() if line.startswith("{")]
+    return outputs
+
+
+def summary(log: str) -> Any:
+    return next(json.loads(line) for line in log.splitlines() if line.startswith("{"))
 
 
 def spread(values: Sequence[float]) -> str:
@@ -109,21 +115,26 @@ def overlap(purine_run: str, contestant: str, options: argparse.Namespace) -> No
             )
 
 
+def in_lockstep(runs: Sequence[str]) -> float:
+    """The speed of independent runs together, had each step waited for the slowest of them."""
+    speeds = [map(float, re.findall(r"Speed: ([\d.]+)", log)[WARM_UP_STEPS:]) for log in runs]
+    return len(runs) * harmonic_mean([min(step) for step in zip(*speeds, strict=True)])
+
+
 def scaling(purine_run: str, transport: str, options: argparse.Namespace) -> None:
-    """Ranks keep the slower one's pace, so the second figure leaves out unequal cores."""
-    command, of_both, of_slower = training(purine_run, 3 + 3 * options.steps), [], []
+    """A job keeps the pace of its slowest rank, so the second figure leaves out uneven cores."""
+    command = [*training(purine_run, WARM_UP_STEPS + 3 * options.steps), "--log-every", "1"]
+    of_both, of_lockstep = [], []
     with two_hosts() as hosts:
         for pair in range(options.pairs):
             ways = [launch(hosts, transport, command), [[*hosts.on(h), *command] for h in (0, 1)]]
-            speeds = {
-                way: [run["samples_per_second"] for run in summaries(ways[way])]
-                for way in (pair % 2, 1 - pair % 2)
-            }
-            of_both.append(speeds[0][0] / sum(speeds[1]))
-            of_slower.append(speeds[0][0] / (2 * min(speeds[1])))
+            said = {way: logs(ways[way]) for way in (pair % 2, 1 - pair % 2)}
+            job = summary(said[0][0])["samples_per_second"]
+            of_both.append(job / sum(summary(log)["samples_per_second"] for log in said[1]))
+            of_lockstep.append(job / in_lockstep(said[1]))
     print(
         f"{transport:9} two ranks reach {spread(of_both)} of two independent runs, and "
-        f"{spread(of_slower)} of twice the slower one",
+        f"{spread(of_lockstep)} of those in lockstep",
         flush=True,
     )
 
@@ -137,7 +148,7 @@ def bytes_sent(purine_run: str, transport: str) -> None:
     if transport == "mpi":
         launcher = [os.environ["PURINE_TEST_MPIEXEC"], "-n", str(ranks)]
         commands = [["env", "UCX_NET_DEVICES=lo", *launcher, *command]]
-    busiest = max(rank["bytes_sent"] for rank in summaries(commands)[0]["step_times"])
+    busiest = max(rank["bytes_sent"] for rank in summary(logs(commands)[0])["step_times"])
     excess = busiest / (2 * (ranks - 1) / ranks * MODEL_BYTES) - 1
     print(f"{transport:9} the busiest rank sends {busiest:.0f} bytes a step, {excess:+.2%}")
 

@@ -134,7 +134,8 @@ impl Dataset {
         Ok(Self { targets, skipped: faults.count, ..Self::bare(name, Samples::Stored(stored)) })
     }
 
-    /// One batch of random samples and targets, repeated without end, for timing.
+    /// One batch of random samples and targets, repeated without end, for timing. Floats have a
+    /// variance of one.
     #[doc(hidden)]
     pub fn synthetic(
         samples: &BlobType,
@@ -144,8 +145,10 @@ impl Dataset {
     ) -> Result<Self> {
         let draw = |ty: &BlobType, stream| {
             let (key, bound) = (Key::new(stream), if stream == 0 { 256 } else { classes });
-            let value =
-                |i| if ty.dtype.is_float() { key.normal(i) } else { key.below(i, bound) as f64 };
+            let value = |i| match ty.dtype.is_float() {
+                true => (key.uniform(i) - 0.5) * 12f64.sqrt(),
+                false => key.below(i, bound) as f64,
+            };
             Tensor::from_fn(ty.dtype, &ty.shape.dims(batch), |i| value(i as u64))
         };
         let one = Self::named(
