@@ -15,7 +15,7 @@ use purine_core::{Error, Result, bail};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{
-    remote::{CHANGED, Service, Stat},
+    remote::{CHANGED, Service, Stat, retried},
     services::patience,
 };
 
@@ -116,8 +116,10 @@ impl Service for Hdfs {
     }
 
     fn list(&self, key: &str) -> Result<Vec<(String, bool)>> {
-        let (client, path) = self.at(key);
-        let entries = self.run(async move { present(client.list_status(&path, false).await) })?;
+        let entries = retried(|| {
+            let (client, path) = self.at(key);
+            self.run(async move { present(client.list_status(&path, false).await) })
+        })?;
         let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
         Ok(entries.into_iter().flatten().map(|entry| (name(&entry.path), entry.isdir)).collect())
     }

@@ -99,7 +99,7 @@ impl Address {
     }
 
     pub fn list(&self, folder: &Path) -> Result<Vec<Entry>> {
-        let names = retried(|| self.service.list(&self.key))?.into_iter();
+        let names = self.service.list(&self.key)?.into_iter();
         Ok(names.map(|(name, is_folder)| Entry { path: folder.join(name), is_folder }).collect())
     }
 

@@ -151,7 +151,8 @@ impl Service for S3 {
         let prefix = if key.is_empty() { String::new() } else { format!("{key}/") };
         let (mut names, mut after) = (Vec::new(), None);
         loop {
-            let page = self.page(&prefix, after.clone(), 1000)?;
+            // Each page has its own attempts, or a busy service might never let a long listing end.
+            let page = retried(|| self.page(&prefix, after.clone(), 1000))?;
             let files = page.contents.iter().map(|file| &file.key);
             for path in files.chain(page.common_prefixes.iter().map(|folder| &folder.prefix)) {
                 let name = path.strip_prefix(&prefix).unwrap_or_default().trim_end_matches('/');
