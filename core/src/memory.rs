@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -35,6 +35,14 @@ pub fn zeros<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
 /// The error for an allocation that the system refused.
 pub fn exhausted(bytes: usize) -> Error {
     Error::new(ErrorKind::Memory, format!("out of memory while allocating {}", describe(bytes)))
+}
+
+/// The bytes that this process has in the machine's memory.
+pub fn resident() -> Option<u64> {
+    let (own, mut system) = (sysinfo::get_current_pid().ok()?, System::new());
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, wanted);
+    Some(system.process(own)?.memory())
 }
 
 /// A size in the unit that suits it, such as `1.5 MiB`.

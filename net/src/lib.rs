@@ -43,3 +43,5 @@ pub use error::{Error, Result};
 pub use job::Job;
 pub use message::{Incoming, Outgoing, Tag};
 pub use options::{Choice, Options};
+#[cfg(feature = "fuzzing")]
+pub use protocol::fuzzing;

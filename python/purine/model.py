@@ -166,6 +166,7 @@ class Model:
         checkpoint_every: int | None = None,
         resume: bool = False,
         overwrite: bool = False,
+        norms_every: int | None = None,
         trace: Path | None = None,
         verbose: bool = True,
     ) -> History:
@@ -182,13 +183,15 @@ class Model:
         `batch_size` is for each rank. `mirror`, `crop_padding` and `min_crop_area` augment images,
         and `normalize` standardises byte images. `top_k` adds that accuracy. `out` is a folder for
         the model, the metrics and checkpoints, after each epoch or `checkpoint_every` steps and on
-        Ctrl-C; one that is occupied needs `resume` or `overwrite`. `trace` is a file for Perfetto.
+        Ctrl-C; one that is occupied needs `resume` or `overwrite`. It also gets `report.html` and
+        TensorBoard's events, to which `norms_every` adds the norms of the parameters and of their
+        gradients. `trace` is a file for Perfetto.
         """
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise TypeError(f"the optimizer must be one such as optim.Adam(), not {optimizer!r}")
         _check_counts(1, batch_size=batch_size, steps_per_epoch=steps_per_epoch, top_k=top_k)
         _check_counts(0, epochs=epochs, steps=steps, seed=seed, crop_padding=crop_padding)
-        _check_counts(1, checkpoint_every=checkpoint_every)
+        _check_counts(1, checkpoint_every=checkpoint_every, norms_every=norms_every)
         if validation_data is not None and validation_split is not None:
             raise ValueError("give validation_data or validation_split, not both")
         if self._run:
@@ -243,6 +246,7 @@ class Model:
             "resume": resume,
             "overwrite": overwrite,
             "checkpoint_every": checkpoint_every,
+            "norms_every": norms_every,
             "trace": trace,
         }
         shows = verbose and (self._ranks == 1 or job.rank() == 0)

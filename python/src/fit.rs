@@ -35,6 +35,7 @@ pub struct Options {
     resume: bool,
     overwrite: bool,
     checkpoint_every: Option<u64>,
+    norms_every: Option<u64>,
     trace: Option<PathBuf>,
     every_step: bool,
 }
@@ -75,6 +76,7 @@ pub fn fit(
     fit = options.steps.into_iter().fold(fit, Fit::steps);
     fit = options.top_k.into_iter().fold(fit, Fit::top_k);
     fit = options.checkpoint_every.into_iter().fold(fit, Fit::checkpoint_every);
+    fit = options.norms_every.into_iter().fold(fit, Fit::norms_every);
     fit = options.out.iter().fold(fit, Fit::out);
     fit = options.trace.iter().fold(fit, Fit::trace);
 

@@ -32,6 +32,7 @@ mod machine;
 mod model;
 mod mxnet;
 mod plan;
+mod report;
 mod store;
 mod train;
 

@@ -1,14 +1,17 @@
 //! Loading as a node of the graph. It reads only the position in the data, which the caller feeds a
 //! step ahead, so the next batch is ready before this one is done.
 
-use std::sync::{
-    Arc, Mutex, OnceLock, PoisonError,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use purine_core::{
-    Backward, Batching, BlobId, BlobType, DType, Graph, Op, Place, Result, Rewriter, Site, bail,
-    ensure, structural::Copy,
+    AnyOp, Backward, Batching, BlobId, BlobType, DType, Graph, Op, Place, Result, Rewriter, Site,
+    bail, ensure, structural::Copy,
 };
 use purine_data::Loader;
 use purine_ops::{Compute, Io, Kernel, Signature, cuda::Unpack, reference::Array, registry};
@@ -19,6 +22,48 @@ const CURSOR: &str = "purine.cursor";
 
 /// The cost of decoding or resizing an image: enough for each to be a task of its own.
 const SLOW: usize = 1 << 20;
+
+/// A loader, and the time in which some node was using it.
+struct Timed {
+    loader: Loader,
+    /// The nodes that are, when that number last changed, and the total until then.
+    busy: Mutex<(usize, Instant, Duration)>,
+}
+
+impl std::ops::Deref for Timed {
+    type Target = Loader;
+
+    fn deref(&self) -> &Loader {
+        &self.loader
+    }
+}
+
+impl Timed {
+    /// Changes the number of its users, and gives the total so far.
+    fn count(&self, change: isize) -> Duration {
+        let mut busy = self.busy.lock().unwrap_or_else(PoisonError::into_inner);
+        let ((users, since, total), now) = (*busy, Instant::now());
+        let total = if users > 0 { total + (now - since) } else { total };
+        *busy = (users.saturating_add_signed(change), now, total);
+        total
+    }
+}
+
+/// The loader of a node that loads.
+fn loader_of(op: &AnyOp) -> Option<&Timed> {
+    let floats = op.downcast::<Load>().and_then(|load| Some(&*load.source.as_ref()?.0));
+    floats.or_else(|| Some(&*op.downcast::<LoadBytes>()?.source.as_ref()?.0))
+}
+
+pub fn is_load(op: &AnyOp) -> bool {
+    loader_of(op).is_some()
+}
+
+/// How long a graph has been loading its samples.
+pub fn time_spent(graph: &Graph) -> Duration {
+    let loader = graph.ops().find_map(|op| loader_of(&graph[op].op));
+    loader.map(|timed| timed.count(0)).unwrap_or_default()
+}
 
 pub fn write_cursor(epoch: u64, position: usize, input: &mut [u8]) {
     input.copy_from_slice(bytemuck::bytes_of(&[epoch as i64, position as i64]));
@@ -32,7 +77,8 @@ pub fn attach(
     loader: Loader,
 ) -> Result<Graph> {
     registry::register::<Load>()?;
-    let (mut rewriter, loader) = (Rewriter::empty(graph), Arc::new(loader));
+    let loader = Arc::new(Timed { loader, busy: Mutex::new((0, Instant::now(), Duration::ZERO)) });
+    let mut rewriter = Rewriter::empty(graph);
     for (_, state) in graph.states() {
         rewriter.keep_source(state)?;
     }
@@ -58,7 +104,7 @@ pub fn attach(
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Load {
     #[serde(skip)]
-    source: Option<(Arc<Loader>, BlobType)>,
+    source: Option<(Arc<Timed>, BlobType)>,
     pub targets: bool,
 }
 
@@ -77,7 +123,7 @@ impl Load {
         graph.apply(unpack, &loaded, site)
     }
 
-    fn source(&self) -> Result<&(Arc<Loader>, BlobType)> {
+    fn source(&self) -> Result<&(Arc<Timed>, BlobType)> {
         let Some(source) = &self.source else { bail!("a data set cannot be part of a graph file") };
         Ok(source)
     }
@@ -132,14 +178,14 @@ impl Compute for Load {
 
 /// Fills a node's share of each batch in parallel, and has the next share fetched meanwhile.
 struct Batches {
-    loader: Arc<Loader>,
+    loader: Arc<Timed>,
     width: usize,
     targets: bool,
     previous: AtomicUsize,
 }
 
 impl Batches {
-    fn new(loader: Arc<Loader>, width: usize, targets: bool) -> Self {
+    fn new(loader: Arc<Timed>, width: usize, targets: bool) -> Self {
         Self { loader, width, targets, previous: AtomicUsize::new(usize::MAX) }
     }
 
@@ -149,6 +195,7 @@ impl Batches {
         io: &mut Io,
         load: impl Fn(u64, usize, usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
+        self.loader.count(1);
         let (cursor, count) = (io.input::<i64>(0), io.samples.len());
         let (epoch, first) = (cursor[0] as u64, cursor[1] as usize + io.samples.start);
         self.loader.expect(epoch, first..first + count);
@@ -167,6 +214,7 @@ impl Batches {
                 _ = failure.set(error);
             }
         });
+        self.loader.count(-1);
         failure.into_inner().map_or(Ok(()), Err)
     }
 }
@@ -175,7 +223,7 @@ impl Batches {
 #[derive(Serialize, Deserialize)]
 struct LoadBytes {
     #[serde(skip)]
-    source: Option<(Arc<Loader>, [BlobType; 2])>,
+    source: Option<(Arc<Timed>, [BlobType; 2])>,
 }
 
 impl Op for LoadBytes {

@@ -2,6 +2,8 @@
 //! frame lands, who has fallen silent, and when the job is over. It does no input or output.
 
 pub(crate) mod frame;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod inbox;
 mod outbox;
 pub(crate) mod pace;

@@ -29,6 +29,7 @@ pub mod softmax;
 pub mod standardize;
 mod stencil;
 pub mod strided;
+mod threads;
 pub mod transpose;
 mod window;
 mod workspace;

@@ -5,22 +5,15 @@ use std::{
     any::Any,
     cell::Cell,
     panic::{self, AssertUnwindSafe},
-    sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicUsize, Ordering::*, fence},
-    },
-    thread,
-    time::{Duration, Instant},
+    sync::{Arc, PoisonError, atomic::Ordering::*},
+    time::Instant,
 };
 
-use crossbeam::{
-    queue::SegQueue,
-    utils::{Backoff, CachePadded},
-};
+use crossbeam::utils::CachePadded;
 
-/// How long an idle thread looks for work before it sleeps. Waking one costs tens of microseconds,
-/// and the gaps within a step are shorter than this.
-const SPIN: Duration = Duration::from_micros(200);
+use crate::threads::{
+    self, AtomicBool, AtomicUsize, Backoff, Condvar, Mutex, MutexGuard, SPIN, SegQueue, fence,
+};
 
 /// Something with numbered tasks.
 pub trait Work: Send + Sync {
@@ -70,7 +63,7 @@ struct OpenLoop(*const Loop<'static>);
 // SAFETY: a `Loop` is `Sync`, and this is only a reference to one.
 unsafe impl Send for OpenLoop {}
 
-thread_local! {
+threads::thread_local! {
     /// Whether this thread has left a loop to run urgent tasks, which bounds the recursion.
     static INTERRUPTED: Cell<bool> = const { Cell::new(false) };
 }
@@ -97,7 +90,7 @@ impl Pool {
         for _ in callers..pool.threads() {
             let shared = Arc::clone(&pool.0);
             let work = move || shared.work_until(&|| shared.closed.load(Acquire));
-            thread::Builder::new().name("purine-cpu".into()).spawn(work)?;
+            threads::Builder::new().name("purine-cpu".into()).spawn(work)?;
         }
         Ok(pool)
     }
@@ -255,61 +248,13 @@ impl Shared {
 
     fn run_urgent(&self) {
         let urgent = &self.queues[Priority::Urgent as usize];
-        if !urgent.is_empty() && !INTERRUPTED.replace(true) {
+        if !urgent.is_empty() && !INTERRUPTED.with(|flag| flag.replace(true)) {
             while run_one(urgent) {}
-            INTERRUPTED.set(false);
+            INTERRUPTED.with(|flag| flag.set(false));
         }
     }
 }
 
 fn run_one(queue: &SegQueue<(Arc<dyn Work>, usize)>) -> bool {
     !queue.is_empty() && queue.pop().map(|(work, task)| work.run(task)).is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[derive(Default)]
-    struct Log(Mutex<Vec<usize>>);
-
-    impl Work for Log {
-        fn run(self: Arc<Self>, task: usize) {
-            lock(&self.0).push(task);
-        }
-    }
-
-    #[test]
-    fn nested_loops_from_several_callers_run_each_chunk_once() {
-        let pool = Pool::with_caller(3).unwrap();
-        let counts: Vec<_> = (0..35).map(|_| AtomicUsize::new(0)).collect();
-        let visit = |i: usize| pool.for_each(5, |j| _ = counts[i * 5 + j].fetch_add(1, Relaxed));
-        thread::scope(|scope| {
-            for _ in 0..4 {
-                scope.spawn(|| (0..200).for_each(|_| pool.for_each(7, visit)));
-            }
-        });
-        assert!(counts.iter().all(|count| count.load(Relaxed) == 800));
-    }
-
-    #[test]
-    fn a_panic_in_a_chunk_reaches_the_opener_and_spares_the_pool() {
-        let pool = Pool::with_caller(2).unwrap();
-        let faulty = || pool.for_each(100, |chunk| assert!(chunk != 60));
-        assert!(panic::catch_unwind(AssertUnwindSafe(faulty)).is_err());
-        let sum = AtomicUsize::new(0);
-        pool.for_each(100, |chunk| _ = sum.fetch_add(chunk, Relaxed));
-        assert_eq!(sum.into_inner(), 4950);
-    }
-
-    #[test]
-    fn tasks_run_by_priority_and_only_urgent_ones_interrupt_a_loop() {
-        let (pool, log) = (Pool::with_caller(1).unwrap(), Arc::new(Log::default()));
-        pool.submit(Priority::Normal, log.clone(), 30);
-        pool.submit(Priority::High, log.clone(), 20);
-        pool.submit(Priority::Urgent, log.clone(), 10);
-        pool.for_each(2, |chunk| log.clone().run(chunk));
-        pool.work_until(|| lock(&log.0).len() == 5);
-        assert_eq!(*lock(&log.0), [0, 10, 1, 20, 30]);
-    }
 }

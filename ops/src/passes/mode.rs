@@ -2,7 +2,7 @@
 
 use purine_core::{BlobId, Graph, Result, Rewriter, passes::prune};
 
-use crate::op::{loss::TopK, norm::BatchNorm, random::Dropout};
+use crate::op::{loss::TopK, norm::BatchNorm, random::Dropout, update::SumOfSquares};
 
 /// The graph with no dropout, batch norm by its running statistics, and no state that changes.
 pub fn for_inference(graph: &Graph) -> Result<Graph> {
@@ -41,4 +41,10 @@ pub fn with_accuracy(
 ) -> Result<()> {
     let hits = graph.apply(TopK { k }, &[logits, labels], &graph.site_of(logits))?;
     graph.add_output(name, hits)
+}
+
+/// Adds an output that is the sum of a blob's squares, as one `f64`.
+pub fn with_sum_of_squares(graph: &mut Graph, name: &str, blob: BlobId) -> Result<()> {
+    let sum = graph.apply(SumOfSquares, &[blob], &graph.site_of(blob))?;
+    graph.add_output(name, sum)
 }

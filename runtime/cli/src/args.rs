@@ -107,7 +107,7 @@ pub struct Run {
     #[arg(long, value_name = "GLOB", help_heading = "Recipe", value_delimiter = ',')]
     freeze: Vec<String>,
 
-    /// Where the model, checkpoints, metrics and log go [default: a fresh runs/NAME-N]
+    /// Where the model, checkpoints, report and log go [default: a fresh runs/NAME-N]
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub out: Option<PathBuf>,
     /// Save a checkpoint at this interval [default: after each epoch]
@@ -125,6 +125,9 @@ pub struct Run {
     /// Also measure how often the label is among the K largest logits
     #[arg(long, value_name = "K", help_heading = "Output")]
     top_k: Option<usize>,
+    /// Give TensorBoard the norm of each parameter and of its gradient at this interval
+    #[arg(long, value_name = "STEPS", help_heading = "Output", value_parser = positive::<u64>(), conflicts_with_all = ["eval", "predict", "feeding"])]
+    pub norms_every: Option<u64>,
     /// Write a timeline of all ranks' training steps, for Perfetto or chrome://tracing
     #[arg(long, value_name = "FILE", help_heading = "Output", conflicts_with_all = ["eval", "predict", "feeding"])]
     pub trace: Option<PathBuf>,

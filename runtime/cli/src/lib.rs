@@ -12,7 +12,6 @@ mod signals;
 mod source;
 mod tool;
 mod train;
-mod verdict;
 
 use std::{
     ffi::OsString,

@@ -9,9 +9,9 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use purine::{Data, Event, Job, Metrics, Result, Summary, Worker};
+use purine::{Data, Event, Job, Metrics, Result, StepTime, Summary, Worker};
 
-use crate::{args::Run, log_file::LogFile, verdict};
+use crate::{args::Run, log_file::LogFile};
 
 static SILENT: AtomicBool = AtomicBool::new(false);
 
@@ -229,7 +229,9 @@ impl<'a> Log<'a> {
                     "Stopped and saved at step {steps}. Continue with --resume --out {folder}"
                 ));
             }
-            (Ok(_), Some(folder)) => self.record(&format!("The model is in {folder}")),
+            (Ok(_), Some(folder)) => {
+                self.record(&format!("The model is in {folder}, with report.html"))
+            }
             (Err(error), _) => {
                 _ = self
                     .file
@@ -238,7 +240,23 @@ impl<'a> Log<'a> {
             }
             (Ok(_), None) => {}
         }
-        let times = result.as_ref().map_or(&[][..], |summary| &summary.step_times);
-        verdict::lines(times).iter().for_each(|line| self.record(line));
+        let Ok(Summary { step_times, verdict, .. }) = result else { return };
+        if !step_times.is_empty() {
+            verdict.iter().for_each(|verdict| self.record(verdict));
+            self.record(&division(step_times));
+        }
     }
+}
+
+/// Where the time of a job's mean step went.
+fn division(ranks: &[StepTime]) -> String {
+    let mean = StepTime::mean(ranks);
+    let [step, compute, transfer, waiting, hidden] =
+        [mean.total(), mean.compute, mean.transfer, mean.waiting, mean.hidden].map(|s| 1e3 * s);
+    let megabytes = ranks.iter().map(|rank| rank.bytes_sent).fold(0.0, f64::max) / 1e6;
+    format!(
+        "Step time: {step:.2} ms = compute {compute:.2} + transfer {transfer:.2} + waiting \
+         {waiting:.2}. Another {hidden:.2} ms of transfer is hidden; the busiest rank sends \
+         {megabytes:.3} MB"
+    )
 }

@@ -42,6 +42,7 @@ pub fn train(run: &Run, job: &Job, signals: &Signals) -> Result<u8> {
     fit = run.steps.into_iter().fold(fit, Fit::steps);
     fit = run.top_k().into_iter().fold(fit, Fit::top_k);
     fit = run.checkpoint_every.into_iter().fold(fit, Fit::checkpoint_every);
+    fit = run.norms_every.into_iter().fold(fit, Fit::norms_every);
     fit = out.iter().fold(fit, Fit::out);
     fit = run.trace.iter().fold(fit, Fit::trace);
     let fit = fit.cancel(&cancel).on_event(|event| {

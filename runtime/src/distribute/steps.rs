@@ -136,6 +136,11 @@ impl Steps<'_> {
         self.run.in_flight()
     }
 
+    /// Has the executor record its nodes from now on.
+    pub fn record(&self) {
+        self.run.record();
+    }
+
     /// How many of a step's samples its outputs are about.
     pub fn measured(&self, samples: usize) -> usize {
         self.shares

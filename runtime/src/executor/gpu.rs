@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    sync::{Mutex, atomic::Ordering::Relaxed},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
@@ -105,7 +105,7 @@ impl Shared {
         let now = || Event::timed(gpu).and_then(|event| stream.record(&event).map(|()| event));
         let start = self.meter.begin().map(|_| now()).transpose().map_err(failed)?;
 
-        let (batch, mut replays) = (self.steps[slot].batch.load(Relaxed), lock(&queued.replays));
+        let (batch, mut replays) = (self.counters.batch(slot), lock(&queued.replays));
         match replays.get_mut(&batch).map(|both| &mut both[slot % 2]) {
             Some(Some(replay)) => replay.launch(stream).map_err(failed)?,
             Some(missing) => {
@@ -129,8 +129,7 @@ impl Shared {
         }
 
         if let Some(start) = start {
-            let (step, events) =
-                (self.steps[slot].number.load(Relaxed), [start, now().map_err(failed)?]);
+            let (step, events) = (self.counters.number(slot), [start, now().map_err(failed)?]);
             let mut timings = lock(&self.gpus.timings);
             timings.push(Timing { node: index, step, events });
             self.meter.stop_at_limit(timings.len());
@@ -154,7 +153,7 @@ impl Shared {
         stream: Stream,
         slot: usize,
     ) -> cuda::Result<()> {
-        let samples = member.share.samples(self.steps[slot].batch.load(Relaxed));
+        let samples = member.share.samples(self.counters.batch(slot));
         let (batch, range) =
             (samples.len(), |operand: &Operand| operand.range(slot % 2, samples.len()));
         let address = |operand: &Operand| match &self.memory.gpu[operand.region] {

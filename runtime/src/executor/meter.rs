@@ -9,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Executor;
+use super::{Executor, Run};
 use crate::{Job, plan::Node};
 
 /// A trace ends after this many nodes of one plan, which are about 15 MB of JSON.
-const MAX_SPANS: usize = 100_000;
+pub const MAX_SPANS: usize = 100_000;
 
 pub struct Meter {
     job: Job,
@@ -107,22 +107,27 @@ impl Drop for Busy<'_> {
     }
 }
 
+impl Run<'_> {
+    pub fn record(&self) {
+        self.shared.meter.tracing.store(true, Relaxed);
+    }
+}
+
 impl Executor {
     pub fn usage(&self) -> Usage {
         lock(&self.shared.meter.load).usage
     }
 
-    /// Records when each node runs, from now on.
-    pub fn trace(&self) {
-        self.shared.meter.tracing.store(true, Relaxed);
+    /// Starts or stops recording when each node runs.
+    pub fn record(&self, on: bool) {
+        self.shared.meter.tracing.store(on, Relaxed);
     }
 
-    /// Takes what has been recorded, and says whether that stopped at the limit.
-    pub fn spans(&self) -> (impl Iterator<Item = (&Node, Span)>, bool) {
+    /// Takes what has been recorded.
+    pub fn spans(&self) -> impl Iterator<Item = (&Node, Span)> {
         // A GPU that cannot say when it ran has failed, and the run has reported that.
         let _ = self.shared.record_bursts();
         let spans = std::mem::take(&mut *lock(&self.shared.meter.spans));
-        let full = spans.len() >= MAX_SPANS;
-        (spans.into_iter().map(|span| (&self.plan().nodes[span.node as usize], span)), full)
+        spans.into_iter().map(|span| (&self.plan().nodes[span.node as usize], span))
     }
 }

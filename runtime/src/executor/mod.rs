@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod counters;
 mod gpu;
 mod lane;
 mod memory;
@@ -20,12 +21,13 @@ use std::{
     },
 };
 
-use crossbeam::utils::CachePadded;
+pub use counters::IN_FLIGHT;
+use counters::{Counters, RING};
 use gpu::Gpus;
 use lane::Lane;
 use memory::Memory;
+pub use meter::MAX_SPANS;
 use meter::Meter;
-pub use meter::Span;
 use purine_core::{Error, Graph, Result};
 use purine_cpu::{Priority, Work};
 use purine_ops::{Io, Kernel};
@@ -34,15 +36,9 @@ use ticket::Ticket;
 use crate::{
     Job,
     machine::Machine,
-    plan::{Action, Node, Operand, Plan},
+    plan::{Action, Edges, Node, Operand, Plan},
     store::{Lease, Store},
 };
-
-/// The most steps that run at once.
-pub const IN_FLIGHT: usize = 2;
-/// Sets of counters. The two steps in flight also count down for the one after them, and an even
-/// number lets a set's index give its step's parity.
-const RING: usize = 4;
 
 /// A plan with its memory and its threads.
 pub struct Executor {
@@ -60,23 +56,9 @@ struct Shared {
     /// The job that carries the plan's messages, if it has any.
     job: Job,
     meter: Meter,
-    /// The nodes that wait for no other of their step. They wait for its submission instead.
-    roots: Vec<u32>,
-    /// The number of nodes that no other of their step waits for.
-    sinks: usize,
-    steps: [CachePadded<Counters>; RING],
+    counters: Counters,
     failed: AtomicBool,
     first_failure: Mutex<Option<Error>>,
-}
-
-/// The progress of one step.
-struct Counters {
-    /// The number of steps submitted before it.
-    number: AtomicUsize,
-    batch: AtomicUsize,
-    /// For each node, how many it still waits for.
-    waiting: Vec<AtomicU32>,
-    sinks_left: CachePadded<AtomicUsize>,
 }
 
 impl Executor {
@@ -96,32 +78,13 @@ impl Executor {
         store: &Arc<Store>,
         seed: u64,
     ) -> Result<Self> {
-        let counters = |slot: usize| {
-            // The very first step has none before it.
-            let count = |node: &Node| {
-                prerequisites(node) - if slot == 0 { node.edges.from_last_step } else { 0 }
-            };
-            let waiting = plan.nodes.iter().map(count).map(AtomicU32::new).collect();
-            CachePadded::new(Counters {
-                number: 0.into(),
-                batch: 0.into(),
-                waiting,
-                sinks_left: Default::default(),
-            })
-        };
         let shared = Shared {
             memory: Memory::new(&plan, store, seed)?,
             gpus: Gpus::new(&plan)?,
             lanes,
             meter: Meter::new(&job),
             job,
-            roots: (0..)
-                .zip(&plan.nodes)
-                .filter(|(_, n)| n.edges.from_same_step == 0)
-                .map(|(i, _)| i)
-                .collect(),
-            sinks: plan.nodes.iter().filter(|node| node.edges.same_step.is_empty()).count(),
-            steps: std::array::from_fn(counters),
+            counters: Counters::new(plan.nodes.iter().map(|node| &node.edges)),
             failed: false.into(),
             first_failure: Mutex::new(None),
             plan,
@@ -148,10 +111,6 @@ impl Executor {
             _lease: lease,
         }
     }
-}
-
-fn prerequisites(node: &Node) -> u32 {
-    node.edges.from_same_step.max(1) + node.edges.from_last_step
 }
 
 fn unless_it_panics(work: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -189,15 +148,8 @@ impl Run<'_> {
             // SAFETY: inputs alternate, and the last step that used this one has finished.
             feed(index, unsafe { shared.write(operand, slot, batch) });
         }
-        shared.steps[slot].number.store(*self.submitted, Relaxed);
-        shared.steps[slot].batch.store(batch, Relaxed);
-        shared.steps[slot].sinks_left.store(shared.sinks, Relaxed);
+        shared.counters.submit(*self.submitted, batch, |root, slot| shared.enqueue(root, slot));
         *self.submitted += 1;
-        for &root in &shared.roots {
-            if shared.count_down(root, slot) {
-                shared.enqueue(root, slot);
-            }
-        }
     }
 
     /// Works until the oldest step has finished, and gives its outputs in the graph's order.
@@ -207,7 +159,7 @@ impl Run<'_> {
             let cause = shared.first_failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
             return Err(cause.expect("the cause is stored before the flag"));
         }
-        let batch = shared.steps[slot].batch.load(Relaxed);
+        let batch = shared.counters.batch(slot);
         // SAFETY: outputs alternate, and no step can be submitted while these borrow `self`.
         Ok(shared
             .plan
@@ -220,7 +172,7 @@ impl Run<'_> {
     fn finish_oldest(&mut self) -> usize {
         assert!(self.in_flight() > 0);
         let slot = self.finished % RING;
-        self.shared.lanes[0].work_until(&|| self.shared.steps[slot].sinks_left.load(Acquire) == 0);
+        self.shared.lanes[0].work_until(&|| self.shared.counters.has_finished(slot));
         self.finished += 1;
         slot
     }
@@ -252,7 +204,7 @@ impl Work for Shared {
                     if let Err(error) = self.compute(node, kernel, slot) {
                         self.fail(self.blame(node, error));
                     }
-                    self.meter.record(index, self.steps[slot].number.load(Relaxed), start);
+                    self.meter.record(index, self.counters.number(slot), start);
                 }
                 Action::Gpu(order) => {
                     let obeyed = unless_it_panics(|| self.obey(order, index as usize, slot));
@@ -269,28 +221,20 @@ impl Shared {
     /// Tells the nodes that wait for this one. If this thread works for a lane, it may get one
     /// that became ready to run at once, which skips the queue and finds its input in the cache.
     fn finish(self: &Arc<Self>, index: u32, slot: usize, lane: Option<usize>) -> Option<u32> {
-        let (node, following) = (&self.plan.nodes[index as usize], (slot + 1) % RING);
-        self.steps[slot].waiting[index as usize].store(prerequisites(node), Relaxed);
-        for &index in &node.edges.next_step {
-            if self.count_down(index, following) {
-                self.enqueue(index, following);
-            }
-        }
-        if node.edges.same_step.is_empty() && self.steps[slot].sinks_left.fetch_sub(1, AcqRel) == 1
-        {
-            self.lanes[0].wake_all();
-        }
-        let mut kept = None;
-        for &index in node.edges.same_step.iter().filter(|&&index| self.count_down(index, slot)) {
+        let (node, mut kept) = (&self.plan.nodes[index as usize], None);
+        let was_last = self.counters.finish((index, &node.edges), slot, |index, its_slot| {
             let ready = &self.plan.nodes[index as usize];
             // An urgent node may have interrupted a kernel, which should then go on.
-            let fits = Some(ready.lane) == lane
+            let fits = (Some(ready.lane), its_slot) == (lane, slot)
                 && matches!(ready.action, Action::Kernel(_))
                 && (node.priority > Priority::Urgent || ready.priority == node.priority);
             match kept {
                 None if fits => kept = Some(index),
-                _ => self.enqueue(index, slot),
+                _ => self.enqueue(index, its_slot),
             }
+        });
+        if was_last {
+            self.lanes[0].wake_all();
         }
         let index = kept?;
         if self.lanes[node.lane].has_more_pressing(self.plan.nodes[index as usize].priority) {
@@ -298,11 +242,6 @@ impl Shared {
             return None;
         }
         Some(index)
-    }
-
-    /// Whether the node is now ready.
-    fn count_down(&self, index: u32, slot: usize) -> bool {
-        self.steps[slot].waiting[index as usize].fetch_sub(1, AcqRel) == 1
     }
 
     fn enqueue(self: &Arc<Self>, index: u32, slot: usize) {
@@ -319,7 +258,7 @@ impl Shared {
     }
 
     fn compute(&self, node: &Node, kernel: &Kernel, slot: usize) -> Result<()> {
-        let samples = node.share.samples(self.steps[slot].batch.load(Relaxed));
+        let samples = node.share.samples(self.counters.batch(slot));
         let (cpu, batch) = (self.lanes[node.lane].cpu(), samples.len());
         let mut io = Io {
             cpu,

@@ -1,9 +1,6 @@
 //! Nodes that finish somewhere else than on the thread that started them.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 use purine_core::Result;
 
@@ -31,11 +28,11 @@ impl Ticket {
 
     /// The number of steps that were submitted before this one.
     pub fn step(&self) -> usize {
-        self.shared.steps[self.slot].number.load(Relaxed)
+        self.shared.counters.number(self.slot)
     }
 
     fn samples(&self) -> usize {
-        self.node().share.samples(self.shared.steps[self.slot].batch.load(Relaxed)).len()
+        self.node().share.samples(self.shared.counters.batch(self.slot)).len()
     }
 
     pub fn input(&self, index: usize) -> &[u8] {

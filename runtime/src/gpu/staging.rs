@@ -5,9 +5,9 @@ use std::collections::{HashMap, hash_map::Entry};
 use purine_core::{BlobId, Graph, Origin, Result, Rewriter, structural::Copy};
 
 use super::{is_gpu, uses_gpus};
-use crate::load::Load;
+use crate::{load::Load, model::Tally};
 
-/// The graph with no input, output or load on a GPU.
+/// The graph with no input, output, load or tally on a GPU.
 pub fn stage_on_host(graph: &Graph) -> Result<Graph> {
     if !uses_gpus(graph) {
         return Ok(graph.clone());
@@ -29,6 +29,10 @@ pub fn stage_on_host(graph: &Graph) -> Result<Graph> {
         if let Some(load) = node.op.downcast::<Load>().filter(|_| is_gpu(place.device)) {
             let loaded = load.wire_for_gpu(&mut rewriter.new, inputs[0], &node.site)?;
             rewriter.map(node.outputs[0], loaded);
+            continue;
+        }
+        if node.op.is::<Tally>() {
+            rewriter.keep_at(op, &inputs, &node.site.on(place.host()))?;
             continue;
         }
         // Copying an input here, before layouts are chosen, leaves its conversion to the GPU.

@@ -87,6 +87,11 @@ impl Job {
         net.all_gather(mine).map_err(from_net)
     }
 
+    /// Every rank's value on rank 0, and nothing on the others.
+    pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
+        self.gather_bytes(encode(mine)?)?.iter().map(|bytes| decode(bytes)).collect()
+    }
+
     /// Every rank's bytes on rank 0, and nothing on the others.
     pub(crate) fn gather_bytes(&self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let Some(net) = self.call() else { return Ok(vec![mine]) };

@@ -8,7 +8,7 @@ use purine_ops::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Model, Ports};
+use super::{Model, Ports, Tally};
 use crate::{
     Cancel,
     distribute::{Bound, Cue, Placement},
@@ -97,8 +97,12 @@ impl Evaluator {
         normalization: Option<&Normalization>,
         mut placement: Placement,
         top_k: Option<usize>,
+        tally: Option<&Tally>,
     ) -> Result<Self> {
         let (mut graph, dataset) = (model.placed_graph()?, model.conform(dataset)?);
+        if let Some((tally, classifier)) = tally.zip(Ports::of(&graph).classifier(&graph)) {
+            tally.wire(&mut graph, classifier)?;
+        }
         Totals::measure(&mut graph, top_k)?;
         let seed = model.recipe.seed;
         let unchanged = Augmentation { seed, ..Augmentation::default() };
@@ -156,7 +160,8 @@ impl Model {
             let (normalization, k) = job.broadcast(|| Ok((self.normalization.clone(), k)))?;
             self.share_state(self.recipe.seed)?;
             let placement = Placement::of(self, self.recipe.batch_size, dataset)?;
-            let evaluator = Evaluator::new(self, dataset, normalization.as_ref(), placement, k);
+            let evaluator =
+                Evaluator::new(self, dataset, normalization.as_ref(), placement, k, None);
             job.agree(evaluator)?.run(cancel)
         })
     }

@@ -1,5 +1,6 @@
 //! The upper level of the API: a network with its weights, recipe, classes and preprocessing.
 
+mod confusion;
 mod evaluate;
 mod gpus;
 mod inspect;
@@ -13,6 +14,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+pub(crate) use confusion::{Confusion, Tally};
 pub use evaluate::Metrics;
 pub(crate) use evaluate::{Evaluator, Totals};
 pub use inspect::Inspection;

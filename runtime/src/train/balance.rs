@@ -9,7 +9,7 @@ use purine_core::Result;
 use purine_data::Dataset;
 use purine_ops::Recipe;
 
-use super::{Event, Fit, trainer::training_graph};
+use super::{Event, Fit, training_graph};
 use crate::{
     Cancel, Job, Model,
     distribute::{Bound, Cue, Placement, Wire, Worker},

@@ -2,10 +2,9 @@
 //! time. On a service it works alike, with each file uploaded whole, but has no lock.
 
 use std::{
-    fs::{self, File, OpenOptions, TryLockError},
-    io::{self, Write},
+    fs::{self, File, TryLockError},
+    io,
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
 };
 
 use purine_core::{
@@ -17,26 +16,29 @@ use purine_net::launch::Restarts;
 use purine_ops::registry;
 use serde_json::Value;
 
-use crate::Model;
+use super::journal::Journal;
+use crate::{Model, report::tensorboard};
 
 const CHECKPOINTS: &str = "checkpoints";
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model.purine";
 const WEIGHTS: &str = "weights.safetensors";
+const REPORT: &str = "report.html";
 const LOCK: &str = ".lock";
 const KEPT_CHECKPOINTS: usize = 2;
 
 pub struct Folder {
     path: PathBuf,
     lock: Option<File>,
-    /// The lines of the metrics, since a service cannot append.
-    metrics: Mutex<String>,
+    /// Each is there once the folder has been prepared, or it has first been written.
+    metrics: Option<Journal>,
+    events: Option<Journal>,
 }
 
 impl Folder {
     /// Looks at a folder, and changes nothing yet.
     pub fn open(path: &Path, may_be_occupied: bool) -> Result<Self> {
-        let mut folder = Self { path: path.into(), lock: None, metrics: Mutex::default() };
+        let mut folder = Self { path: path.into(), lock: None, metrics: None, events: None };
         if exists(path)? {
             let occupied = !store::list(path)?.is_empty();
             let advice = "Continue its run with --resume, replace it with --overwrite, or choose another folder";
@@ -106,8 +108,8 @@ impl Folder {
     }
 
     /// Makes the folder ready for a run that goes on from `step`, or that starts afresh. Only files
-    /// that a run writes are ever removed.
-    pub fn prepare(&mut self, resumed_at: Option<u64>) -> Result<()> {
+    /// that a run writes are ever removed. Gives the lines of the metrics that are kept.
+    pub fn prepare(&mut self, resumed_at: Option<u64>) -> Result<Vec<Value>> {
         if !store::is_remote(&self.path) {
             fs::create_dir_all(self.path.join(CHECKPOINTS))
                 .map_err(|error| unwritable(&self.path, error))?;
@@ -118,7 +120,10 @@ impl Folder {
         let mut stale: Vec<_> =
             self.checkpoints(".purine.partial")?.into_iter().map(|(_, path)| path).collect();
         if resumed_at.is_none() {
-            stale.extend([MODEL, WEIGHTS].map(|name| self.path.join(name)));
+            stale.extend([MODEL, WEIGHTS, REPORT].map(|name| self.path.join(name)));
+            let files = if exists(&self.path)? { store::list(&self.path)? } else { Vec::new() };
+            let files = files.into_iter().map(|entry| entry.path);
+            stale.extend(files.filter(|path| tensorboard::is_own_file(path)));
             stale.extend(self.checkpoints(".purine")?.into_iter().map(|(_, path)| path));
         }
         stale
@@ -135,27 +140,35 @@ impl Folder {
         let read = |path: &Path| Ok(fs::read_to_string(path).unwrap_or_default());
         let text =
             if exists(&metrics)? { store::with_local_copy(&metrics, read)? } else { String::new() };
-        let step = |line: &str| serde_json::from_str::<Value>(line).ok()?["step"].as_u64();
-        let kept =
-            text.lines().filter(|line| step(line).is_some_and(|step| Some(step) <= resumed_at));
-        self.rewrite_metrics(&kept.map(|line| format!("{line}\n")).collect::<String>())
+        let lines = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let is_kept = |line: &Value| line["step"].as_u64().is_some_and(|n| Some(n) <= resumed_at);
+        let kept: Vec<_> = lines.filter(is_kept).collect();
+        let text: String = kept.iter().map(|line| format!("{line}\n")).collect();
+        self.metrics = Some(Journal::create(metrics, text.into())?);
+        Ok(kept)
     }
 
-    fn rewrite_metrics(&self, more: &str) -> Result<()> {
-        let mut text = self.metrics.lock().unwrap_or_else(PoisonError::into_inner);
-        *text += more;
-        let write = |path: &Path| write_atomically(path, |out| out.write_all(text.as_bytes()));
-        store::with_local_draft(&self.path.join(METRICS), write)
+    /// The last part of its path.
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or(self.path.as_os_str()).to_string_lossy().into()
     }
 
-    pub fn record(&self, line: &Value) -> Result<()> {
-        if store::is_remote(&self.path) {
-            return self.rewrite_metrics(&format!("{line}\n"));
+    pub fn record(&mut self, line: &Value) -> Result<()> {
+        self.metrics.iter_mut().try_for_each(|file| file.append(format!("{line}\n").as_bytes()))
+    }
+
+    pub fn record_events(&mut self, events: &[u8]) -> Result<()> {
+        match &mut self.events {
+            Some(file) => file.append(events),
+            None => Journal::create(self.path.join(tensorboard::new_file_name()), events.into())
+                .map(|file| self.events = Some(file)),
         }
-        let path = self.path.join(METRICS);
-        let file = OpenOptions::new().append(true).create(true).open(&path);
-        file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()))
-            .map_err(|error| unwritable(&path, error))
+    }
+
+    pub fn save_report(&self, page: &str) -> Result<()> {
+        store::with_local_draft(&self.path.join(REPORT), |path| {
+            write_atomically(path, |out| out.write_all(page.as_bytes()))
+        })
     }
 
     /// Saves a checkpoint, and only then removes old ones.
@@ -177,6 +190,6 @@ fn exists(path: &Path) -> Result<bool> {
     Ok(store::find(path).within(path.display())?.is_some())
 }
 
-fn unwritable(path: &Path, error: io::Error) -> Error {
+pub fn unwritable(path: &Path, error: io::Error) -> Error {
     Error::failed(format_args!("cannot write {}: {error}", path.display()))
 }

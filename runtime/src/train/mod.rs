@@ -2,18 +2,22 @@
 
 mod balance;
 mod folder;
+mod journal;
+mod metrics;
+mod norms;
 mod options;
+mod planning;
 mod progress;
+mod reporter;
 mod start;
 mod timing;
-mod trace;
 mod trainer;
 
 pub use options::{Cancel, Event, Fit, Summary};
+pub(crate) use planning::training_graph;
 use purine_core::Result;
 use purine_data::Data;
 pub use timing::StepTime;
-pub(crate) use trainer::training_graph;
 
 use crate::Model;
 

@@ -27,6 +27,7 @@ pub struct Fit<'a> {
     pub(super) resume: bool,
     pub(super) overwrite: bool,
     pub(super) checkpoint_every: Option<u64>,
+    pub(super) norms_every: Option<u64>,
     pub(super) trace: Option<PathBuf>,
     pub(super) cancel: Cancel,
     listeners: Vec<Listener<'a>>,
@@ -75,7 +76,8 @@ impl<'a> Fit<'a> {
         Self { top_k: Some(k), ..self }
     }
 
-    /// Writes checkpoints, metrics and the trained model to a folder.
+    /// Writes checkpoints, metrics, `report.html`, TensorBoard's events and the trained model to a
+    /// folder.
     pub fn out(self, folder: impl Into<PathBuf>) -> Self {
         Self { out: Some(folder.into()), ..self }
     }
@@ -93,6 +95,12 @@ impl<'a> Fit<'a> {
     /// Saves a checkpoint at this interval, in place of after each epoch.
     pub fn checkpoint_every(self, steps: u64) -> Self {
         Self { checkpoint_every: Some(steps), ..self }
+    }
+
+    /// Adds the norm of each parameter and of its gradient to TensorBoard's events, at this
+    /// interval. Each time costs one more step, which has memory of its own.
+    pub fn norms_every(self, steps: u64) -> Self {
+        Self { norms_every: Some(steps), ..self }
     }
 
     /// Writes a timeline of the training steps of all ranks, for Perfetto or `chrome://tracing`.
@@ -224,4 +232,6 @@ pub struct Summary {
     pub cancelled: bool,
     /// In a job of several ranks, where each one's time went.
     pub step_times: Vec<StepTime>,
+    /// What limited the run's speed and what would help, in plain words that may change.
+    pub verdict: Option<String>,
 }

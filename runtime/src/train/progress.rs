@@ -7,7 +7,12 @@ use purine_ops::Recipe;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Worker, distribute::MAX_BATCH, model::Totals};
+use crate::{
+    Worker,
+    distribute::{Cue, MAX_BATCH},
+    model::Totals,
+    report::Curve,
+};
 
 /// The entry of a checkpoint's metadata.
 const KEY: &str = "progress";
@@ -23,13 +28,14 @@ pub struct Position {
 }
 
 impl Position {
-    /// The size of the batch that starts here, and the position after it.
-    pub fn advance(self, batch: usize, len: usize) -> (usize, Self) {
-        let (size, step) = (batch.min(len - self.sample), self.step + 1);
-        match self.sample + size {
-            sample if sample < len => (size, Self { step, sample, ..self }),
-            _ => (size, Self { step, epoch: self.epoch + 1, sample: 0 }),
-        }
+    /// The step that starts here, and the position after it.
+    pub fn cue(self, batch: usize, len: usize) -> (Cue, Self) {
+        let (Self { step, epoch, sample }, samples) = (self, batch.min(len - self.sample));
+        let next = match sample + samples {
+            sample if sample < len => Self { step: step + 1, epoch, sample },
+            _ => Self { step: step + 1, epoch: epoch + 1, sample: 0 },
+        };
+        (Cue { step, epoch, position: sample, samples }, next)
     }
 
     /// The step at which `epochs` will be finished.
@@ -53,6 +59,9 @@ pub struct Progress {
     pub workers: Vec<Worker>,
     #[serde(default)]
     pub balanced: bool,
+    /// What the steps so far have measured.
+    #[serde(default)]
+    pub curve: Curve,
     /// The number of training samples and their checksum.
     data: (usize, u32),
 }
@@ -67,6 +76,7 @@ impl Progress {
             totals: Totals::default(),
             workers: Vec::new(),
             balanced: false,
+            curve: Curve::default(),
             data,
         }
     }

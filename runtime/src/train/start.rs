@@ -35,6 +35,7 @@ pub struct Orders {
     pub resumed: bool,
     pub writes: bool,
     pub checkpoint_every: Option<u64>,
+    pub norms_every: Option<u64>,
     pub top_k: Option<usize>,
     pub traces: bool,
 }
@@ -110,6 +111,8 @@ fn brief(
     ensure!(!(fit.resume && fit.overwrite), "a run cannot be both resumed and overwritten");
     ensure!(!fit.resume || fit.out.is_some(), "resuming needs the folder of the run");
     ensure!(fit.checkpoint_every != Some(0), "checkpoints must be at least one step apart");
+    ensure!(fit.norms_every != Some(0), "norms must be at least one step apart");
+    ensure!(fit.norms_every.is_none() || fit.out.is_some(), "norms need the folder of the run");
     ensure!(!train.is_stand_in(), "rank 0 must have the data");
     if fit.out.as_deref().map_or(Ok(false), Folder::was_cut_short)? {
         (fit.resume, fit.overwrite) = (true, false);
@@ -124,6 +127,7 @@ fn brief(
         resumed: resumed.is_some(),
         writes: folder.is_some(),
         checkpoint_every: fit.checkpoint_every,
+        norms_every: fit.norms_every,
         top_k: fit.top_k,
         traces: fit.trace.is_some(),
     };

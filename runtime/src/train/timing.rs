@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Job, executor::Executor};
+use crate::{Job, executor::Executor, load};
 
 /// One rank's mean step, in seconds. It lasts `compute + transfer + waiting`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,15 +18,42 @@ pub struct StepTime {
     pub waiting: f64,
     /// The part of `compute` in which bytes were moving too.
     pub hidden: f64,
+    /// The part of the step in which samples were being loaded.
+    pub loading: f64,
     /// The bytes that the rank sent, with all framing.
     pub bytes_sent: f64,
+}
+
+impl StepTime {
+    /// The mean of each figure.
+    pub fn mean(ranks: &[Self]) -> Self {
+        ranks.iter().fold(Self::default(), |sum, rank| sum.plus(rank, 1.0 / ranks.len() as f64))
+    }
+
+    /// How long the step lasts.
+    pub fn total(&self) -> f64 {
+        self.compute + self.transfer + self.waiting
+    }
+
+    fn plus(self, other: &Self, times: f64) -> Self {
+        Self {
+            compute: self.compute + times * other.compute,
+            transfer: self.transfer + times * other.transfer,
+            waiting: self.waiting + times * other.waiting,
+            hidden: self.hidden + times * other.hidden,
+            loading: self.loading + times * other.loading,
+            bytes_sent: self.bytes_sent + times * other.bytes_sent,
+        }
+    }
 }
 
 /// Running totals at one moment.
 pub struct Reading {
     at: Instant,
-    compute: f64,
+    /// A process alone waits for nobody, so it does not measure this.
+    compute: Option<f64>,
     hidden: f64,
+    loading: f64,
     link: f64,
     bytes_sent: u64,
 }
@@ -36,7 +63,8 @@ impl Reading {
         let (usage, traffic) = (executor.usage(), job.traffic());
         Self {
             at: Instant::now(),
-            compute: usage.compute.as_secs_f64(),
+            compute: (job.size() > 1).then_some(usage.compute.as_secs_f64()),
+            loading: load::time_spent(executor.graph()).as_secs_f64(),
             hidden: usage.overlap.as_secs_f64(),
             link: traffic.busy.as_secs_f64(),
             bytes_sent: traffic.bytes_sent,
@@ -74,13 +102,18 @@ impl Timing {
         self.epoch_seconds += seconds;
         let Some(since) = self.since else { return };
         self.seconds = (end.at - since).as_secs_f64();
-        let (compute, hidden) = (end.compute - start.compute, end.hidden - start.hidden);
-        let idle = (seconds - compute).max(0.0);
+        let compute = end.compute.zip(start.compute).map_or(seconds, |(end, start)| end - start);
+        let (idle, hidden) = ((seconds - compute).max(0.0), end.hidden - start.hidden);
         let transfer = (end.link - start.link - hidden).clamp(0.0, idle);
-        let sums = &mut self.sums;
-        (sums.compute, sums.hidden) = (sums.compute + compute, sums.hidden + hidden);
-        (sums.transfer, sums.waiting) = (sums.transfer + transfer, sums.waiting + idle - transfer);
-        sums.bytes_sent += (end.bytes_sent - start.bytes_sent) as f64;
+        let (waiting, loading) = (idle - transfer, end.loading - start.loading);
+        let bytes_sent = (end.bytes_sent - start.bytes_sent) as f64;
+        let series = StepTime { compute, transfer, waiting, hidden, loading, bytes_sent };
+        self.sums = self.sums.plus(&series, 1.0);
+    }
+
+    /// The part of the wall time that lay between series of steps.
+    pub fn paused(&self) -> f64 {
+        1.0 - self.sums.total() / self.seconds
     }
 
     pub fn samples_per_second(&self) -> Option<f64> {
@@ -88,9 +121,6 @@ impl Timing {
     }
 
     pub fn mean_step(&self) -> Option<StepTime> {
-        let StepTime { compute, transfer, waiting, hidden, bytes_sent } = self.sums;
-        let [compute, transfer, waiting, hidden, bytes_sent] =
-            [compute, transfer, waiting, hidden, bytes_sent].map(|sum| sum / self.steps as f64);
-        (self.steps > 0).then_some(StepTime { compute, transfer, waiting, hidden, bytes_sent })
+        (self.steps > 0).then(|| StepTime::default().plus(&self.sums, 1.0 / self.steps as f64))
     }
 }

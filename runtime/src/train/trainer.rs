@@ -1,26 +1,31 @@
 //! The training loop. It keeps two steps in flight, and lets them drain only where it must see the
-//! weights at rest: to validate, to save, and to end. Every rank of a job runs the same loop.
+//! weights at rest: to validate, to save, to report and to end. All ranks run the same loop.
 
-use std::collections::{HashSet, VecDeque};
+use std::{
+    collections::{HashSet, VecDeque},
+    time::Instant,
+};
 
-use purine_core::{Error, ErrorKind, Graph, Result};
-use purine_data::{Augmentation, Data, Dataset};
-use purine_ops::{Recipe, optim::STATE_PREFIX, passes::without_dropout};
-use serde_json::json;
+use purine_core::{Error, ErrorKind, Result};
+use purine_data::Data;
 
 use super::{
     Event, Fit, Summary,
     folder::Folder,
+    metrics,
+    norms::Norms,
+    planning::plan_training,
     progress::{Position, Progress},
+    reporter::Reporter,
     start::{Orders, Start},
     timing::{Reading, Timing},
-    trace::{self, Trace},
 };
 use crate::{
     Job, Metrics, Model,
-    distribute::{Bound, Cue, Placement},
+    distribute::Bound,
     executor::IN_FLIGHT,
-    model::{Evaluator, Totals},
+    model::{Evaluator, Tally, Totals},
+    report::{Point, Recorder, Report, Status, WINDOW, tensorboard::Events, trace},
 };
 
 /// The first steps fault memory in and fill the caches, so they are left out of the speed.
@@ -34,6 +39,9 @@ pub struct Trainer<'a, 'f> {
     folder: Option<Folder>,
     step: Bound,
     evaluator: Option<Evaluator>,
+    tally: Tally,
+    norms: Option<Norms>,
+    reporter: Reporter,
     samples: usize,
     progress: Progress,
     /// The step of the newest checkpoint.
@@ -52,21 +60,31 @@ impl<'a, 'f> Trainer<'a, 'f> {
             Start::decide(model, data, &mut fit)?;
         let (model, recipe): (&Model, _) = (model, &progress.recipe);
         let (job, normalization) = (&model.machine.job, model.normalization.as_ref());
+        let tally = Tally::default();
         let plan = || {
-            let step = plan_training(model, &train, &progress, placement.clone(), orders.top_k)?;
+            let (step, norms) = plan_training(model, &train, &progress, placement.clone(), orders)?;
             model.initialise(recipe.seed)?;
+            let tally = orders.writes.then_some(&tally);
             let evaluator =
-                |set| Evaluator::new(model, set, normalization, placement, orders.top_k);
-            Ok((step, data.validation.as_ref().map(evaluator).transpose()?))
+                |set| Evaluator::new(model, set, normalization, placement, orders.top_k, tally);
+            Ok((step, norms, data.validation.as_ref().map(evaluator).transpose()?))
         };
-        let (bound, evaluator) = job.agree(plan())?;
+        let (bound, norms, evaluator) = job.agree(plan())?;
 
         let (step, last_step) = (progress.position.step, progress.last_step());
-        let saved = orders.resumed.then_some(step);
+        let (saved, mut report) = (orders.resumed.then_some(step), None);
         job.broadcast(|| {
-            folder.iter_mut().try_for_each(|folder| folder.prepare(saved))?;
+            if let Some(folder) = &mut folder {
+                let validation = metrics::validation_curve(&folder.prepare(saved)?);
+                let (name, events) = (folder.name(), Events::new(step, last_step));
+                let network = (&model.placed_graph()?, &model.classes[..]);
+                report = Some(Report::new(&name, network, &progress.workers, validation, events));
+            }
             fit.trace.iter().try_for_each(|path| trace::write(path, &[]))
         })?;
+        let timed_from = step + WARM_UP.min((last_step - step).saturating_sub(1));
+        let recorder = Recorder::start(job, &bound.executor, step, orders.traces)?;
+        let due = orders.writes.then(|| last_step.min(timed_from + WINDOW + 1));
         model.gpu_notice().inspect(|notice| fit.tell(Event::Notice(notice)));
         fit.tell(Event::Started { recipe, workers: &progress.workers, step, last_step });
         Ok(Self {
@@ -78,17 +96,26 @@ impl<'a, 'f> Trainer<'a, 'f> {
             scattered: bound.holdings.replicas_differ,
             step: bound,
             evaluator,
+            tally,
+            norms,
+            reporter: Reporter::new(recorder, report, due),
             samples: train.len(),
             progress,
             saved,
-            timed_from: step + WARM_UP.min((last_step - step).saturating_sub(1)),
+            timed_from,
             timing: Timing::default(),
         })
     }
 
     pub fn train(mut self) -> Result<Summary> {
         // The other ranks hear the cause alone, and add what they know themselves.
-        self.job.together(|| self.train_to_the_end()).map_err(|error| match self.saved {
+        let result = self.job.together(|| self.train_to_the_end());
+        match &result {
+            Ok(Summary { cancelled: true, .. }) => self.write_report("stopped", None),
+            Ok(_) => self.write_report("finished", None),
+            Err(error) => self.write_report("failed", Some(error)),
+        }
+        result.map_err(|error| match self.saved {
             Some(step) if self.orders.writes => {
                 error.followed_by(format_args!(". The checkpoint of step {step} is whole"))
             }
@@ -97,54 +124,89 @@ impl<'a, 'f> Trainer<'a, 'f> {
     }
 
     fn train_to_the_end(&mut self) -> Result<Summary> {
-        let (job, first_step) = (self.job, self.progress.position.step);
-        let trace = self.orders.traces.then(|| Trace::start(job, &self.step.executor, first_step));
-        let (last_step, trace, mut validation) =
-            (self.progress.last_step(), trace.transpose()?, None);
-        if first_step == last_step {
+        let (job, last_step, mut validation) = (self.job, self.progress.last_step(), None);
+        if self.progress.position.step == last_step {
             validation = self.validate()?;
         }
         while self.progress.position.step < last_step && !job.any(self.fit.cancel.is_cancelled())? {
+            self.measure_norms()?;
             self.run_to_a_pause(last_step)?;
             let Position { step, sample, .. } = self.progress.position;
             validation = if sample == 0 || step == last_step { self.end_epoch()? } else { None };
             if self.orders.checkpoint_every.map_or(sample == 0, |every| step % every == 0) {
                 self.save_checkpoint()?;
             }
+            if self.reporter.due == Some(step) && step < last_step {
+                self.refresh_report()?;
+            }
         }
         self.save_checkpoint()?;
         self.bring_weights_home()?;
         job.broadcast(|| self.folder.iter().try_for_each(|folder| folder.save_model(self.model)))?;
-        if let Some(trace) = trace {
-            let (events, full) = trace.gather(job, &self.step.executor)?;
-            job.broadcast(|| {
-                self.fit.trace.iter().try_for_each(|path| trace::write(path, &events))
-            })?;
-            if full {
-                self.fit.tell(Event::Notice("the trace is full, and holds only the first steps"));
-            }
-        }
-        let mean_step = self.timing.mean_step().filter(|_| job.size() > 1);
-        let step_times = job.all_gather(&mean_step)?.into_iter().collect::<Option<_>>();
         let steps = self.progress.position.step;
+        let (times, verdict) =
+            self.reporter.gather(job, &self.step.executor, &self.timing, steps)?;
+        if self.reporter.write_trace(job, self.fit.trace.as_deref())? {
+            self.fit.tell(Event::Notice("the trace is full, and holds only the first steps"));
+        }
         Ok(Summary {
             steps,
             samples_per_second: self.timing.samples_per_second(),
             train: self.progress.totals.metrics(),
             validation,
             cancelled: steps < last_step,
-            step_times: step_times.unwrap_or_default(),
+            step_times: if job.size() > 1 { times } else { Vec::new() },
+            verdict: verdict.map(|verdict| format!("{} {}", verdict.finding, verdict.advice)),
         })
+    }
+
+    fn refresh_report(&mut self) -> Result<()> {
+        // Waiting for a slower rank is no cost of the report's.
+        self.job.any(false)?;
+        let (since, step) = (Instant::now(), self.progress.position.step);
+        self.reporter.gather(self.job, &self.step.executor, &self.timing, step)?;
+        self.write_report("running", None);
+        self.reporter.schedule(self.job, since, self.timing.mean_step(), &self.progress)
+    }
+
+    fn write_report(&mut self, state: &str, error: Option<&Error>) {
+        let status = Status {
+            state,
+            error: error.map(Error::to_string),
+            step: self.progress.position.step,
+            last_step: self.progress.last_step(),
+            samples_per_second: self.timing.samples_per_second(),
+            train: self.progress.curve.points(),
+        };
+        self.reporter.write(self.folder.as_mut(), &status, &mut self.fit);
+    }
+
+    fn measure_norms(&mut self) -> Result<()> {
+        let at = self.progress.position;
+        if !self.orders.norms_every.is_some_and(|every| at.step.is_multiple_of(every)) {
+            return Ok(());
+        }
+        if self.step.is_apart() {
+            self.bring_weights_home()?;
+        }
+        let (cue, _) = at.cue(self.progress.batch(), self.samples);
+        let norms = self.norms.as_mut().map(|norms| norms.measure(cue)).transpose()?;
+        if let Some((report, norms)) = self.reporter.report.as_mut().zip(norms) {
+            report.events.scalars(at.step + 1, norms);
+        }
+        Ok(())
     }
 
     /// Runs at least one step, and goes on until something needs the weights at rest.
     fn run_to_a_pause(&mut self, last_step: u64) -> Result<()> {
-        let Self { fit, progress, timing, job, orders, .. } = self;
+        let Self { fit, progress, timing, job, orders, reporter, .. } = self;
+        let due = reporter.due;
         let (batch, every) = (progress.batch(), orders.checkpoint_every.filter(|_| orders.writes));
         let pauses = |at: Position| {
             at.sample == 0
                 || [last_step, self.timed_from].contains(&at.step)
-                || every.is_some_and(|n| at.step.is_multiple_of(n))
+                || due == Some(at.step)
+                || every.iter().chain(&orders.norms_every).any(|&n| at.step.is_multiple_of(n))
         };
         if progress.position.step == self.timed_from {
             timing.end_warm_up();
@@ -160,14 +222,12 @@ impl<'a, 'f> Trainer<'a, 'f> {
             let (mut ahead, mut pending) = (Some(progress.position), VecDeque::new());
             loop {
                 while let Some(at) = ahead.filter(|_| steps.in_flight() < IN_FLIGHT) {
-                    let (samples, next) = at.advance(batch, self.samples);
-                    steps.submit(Cue {
-                        step: at.step,
-                        epoch: at.epoch,
-                        position: at.sample,
-                        samples,
-                    })?;
-                    pending.push_back((at, samples, next));
+                    let (cue, next) = at.cue(batch, self.samples);
+                    if due.is_some_and(|due| due - at.step <= WINDOW) {
+                        steps.record();
+                    }
+                    steps.submit(cue)?;
+                    pending.push_back((at, cue.samples, next));
                     ahead = Some(next).filter(|&next| !pauses(next));
                 }
                 let Some((at, samples, next)) = pending.pop_front() else { return Ok(()) };
@@ -184,6 +244,9 @@ impl<'a, 'f> Trainer<'a, 'f> {
                     }
                     if apart { &mut own } else { &mut progress.totals }.add(&totals);
                     metrics.samples = samples as u64;
+                    let point = Point::new(next.step, &metrics);
+                    progress.curve.add(point);
+                    reporter.report.iter_mut().for_each(|report| report.events.step(point));
                     let batch = (at.sample / batch) as u64 + 1;
                     fit.tell(Event::Step { step: next.step, epoch: at.epoch, batch, metrics });
                 }
@@ -214,7 +277,12 @@ impl<'a, 'f> Trainer<'a, 'f> {
         if self.step.is_apart() || self.progress.position.step == self.progress.last_step() {
             self.bring_weights_home()?;
         }
-        self.evaluator.as_mut().map_or(Ok(None), |evaluator| evaluator.run(&self.fit.cancel))
+        let Some(evaluator) = &mut self.evaluator else { return Ok(None) };
+        let (metrics, confusion) = (evaluator.run(&self.fit.cancel)?, self.tally.gather(self.job)?);
+        if let Some((report, metrics)) = self.reporter.report.as_mut().zip(metrics) {
+            report.validated(Point::new(self.progress.position.step, &metrics), confusion);
+        }
+        Ok(metrics)
     }
 
     fn end_epoch(&mut self) -> Result<Option<Metrics>> {
@@ -222,14 +290,8 @@ impl<'a, 'f> Trainer<'a, 'f> {
             (self.progress.position, self.timing.epoch_seconds);
         let (epoch, validation) = (epoch - u64::from(sample == 0), self.validate()?);
         let Some(train) = self.progress.totals.metrics() else { return Ok(validation) };
-        let mut line = json!({"epoch": epoch, "step": step, "seconds": seconds});
-        for (prefix, metrics) in [("", Some(train)), ("val_", validation)] {
-            let fields = json!(metrics).as_object().cloned().unwrap_or_default().into_iter();
-            fields
-                .filter(|(_, value)| !value.is_null())
-                .for_each(|(key, value)| line[format!("{prefix}{key}")] = value);
-        }
-        self.folder.iter().try_for_each(|folder| folder.record(&line))?;
+        let line = metrics::line([epoch, step], seconds, train, validation);
+        self.folder.iter_mut().try_for_each(|folder| folder.record(&line))?;
         self.fit.tell(Event::Epoch { epoch, seconds, train, validation, model: self.model });
         Ok(validation)
     }
@@ -240,6 +302,8 @@ impl<'a, 'f> Trainer<'a, 'f> {
         if !self.orders.writes || self.saved == Some(step) {
             return Ok(());
         }
+        // A resumed run writes only the events that follow its checkpoint.
+        self.reporter.write_events(self.folder.as_mut(), &mut self.fit);
         let Bound { executor, holdings, .. } = &self.step;
         let held = holdings.gather(self.job, &model.store, |_| true)?;
         self.job.broadcast(|| {
@@ -272,54 +336,4 @@ fn diverged(cause: std::fmt::Arguments) -> Error {
         ErrorKind::Diverged,
         format!("{cause}. Try a lower learning rate, a warm-up or gradient clipping"),
     )
-}
-
-/// The forward pass of training, which loads its own samples and measures them.
-pub fn training_graph(
-    model: &Model,
-    train: &Dataset,
-    recipe: &Recipe,
-    top_k: Option<usize>,
-) -> Result<Graph> {
-    let Recipe { seed, shuffle, dropout, crop_padding, mirror, .. } = *recipe;
-    let Recipe { min_crop_area, max_scale, max_rotation, .. } = *recipe;
-    let graph = model.placed_graph()?;
-    let mut graph = if dropout { graph } else { without_dropout(&graph)? };
-    Totals::measure(&mut graph, top_k)?;
-    let augmentation = Augmentation {
-        seed,
-        shuffle,
-        crop_padding,
-        mirror,
-        min_crop_area,
-        max_scale,
-        max_rotation,
-    };
-    model.loading(&graph, train, augmentation, model.normalization.as_ref())
-}
-
-fn plan_training(
-    model: &Model,
-    train: &Dataset,
-    progress: &Progress,
-    mut placement: Placement,
-    top_k: Option<usize>,
-) -> Result<Bound> {
-    let (recipe, batch) = (&progress.recipe, progress.batch());
-    let mut optimizer = recipe.optimizer.clone();
-    optimizer.schedule =
-        optimizer.schedule.in_run(progress.schedule_length, train.len().div_ceil(batch) as u64);
-    placement.resize(batch.min(train.len()));
-    let graph = training_graph(model, train, recipe, top_k)?;
-    let bound = Bound::new(
-        &graph,
-        Some(&optimizer),
-        &placement,
-        (&model.machine, &model.store),
-        recipe.seed,
-    )?;
-    // A checkpoint's whole optimiser state has now been dealt out to its owners.
-    let graph = bound.executor.graph();
-    model.store.forget(|name| name.starts_with(STATE_PREFIX) && graph.find(name).is_none());
-    Ok(bound)
 }

@@ -9,6 +9,7 @@ use purine::{
 use purine_emulator::Emulator;
 
 use crate::{
+    reports,
     team::{error_of_change, on_ranks},
     toy::{self, refusal},
 };
@@ -416,4 +417,26 @@ fn a_label_out_of_range_is_an_error_and_the_step_works_afterwards() {
         refusal(run(-7), &["label -7 is out of range", "4 classes"]);
         toy::assert_close(&run(3).unwrap()["loss"], [4f64.ln()]);
     }
+}
+
+#[test]
+fn a_run_on_a_gpu_reports_its_confusion_its_norms_and_its_bursts() {
+    if !has_gpus(1) {
+        return;
+    }
+    let norms =
+        [(CPU, DType::F32), (GPU, DType::F32), (GPU, DType::BF16)].map(|(device, dtype)| {
+            let (folder, mut model) =
+                (tempfile::tempdir().unwrap(), network(&[device], |options| options.dtype = dtype));
+            let fit = Fit::new().steps(STEPS).batch_size(8).norms_every(4).out(folder.path());
+            model.fit(&toy::data(20).with_validation(toy::images(11)), fit).unwrap();
+            let facts = reports::page(folder.path()).1;
+            assert_eq!(facts["confusion"], reports::confusion(&model, 11));
+            assert_eq!(
+                facts["ranks"][0]["bars"].to_string().contains("gpu:0 compute"),
+                device == GPU
+            );
+            reports::scalar(folder.path(), "gradient_norm/first.weight")
+        });
+    assert!((norms[1] / norms[0] - 1.0).abs() < 1e-3 && (norms[2] / norms[0] - 1.0).abs() < 0.1);
 }

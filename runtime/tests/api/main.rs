@@ -6,6 +6,7 @@ mod graphs;
 mod models;
 mod pipelines;
 mod replicas;
+mod reports;
 mod stored;
 mod stores;
 mod team;

@@ -32,7 +32,7 @@ fn predictions_are_the_softmax_of_the_logits_in_the_datas_order() {
     );
     predict("--output p.npy");
 
-    let logits: Vec<f64> = npy::load(&sandbox.path("p.npy")).unwrap().iter().collect();
+    let logits: Vec<f64> = npy::load(sandbox.path("p.npy")).unwrap().iter().collect();
     let expected = logits.chunks(3).enumerate().map(|(sample, row)| {
         let probability = row[sample % 3].exp() / row.iter().map(|logit| logit.exp()).sum::<f64>();
         format!("unlabelled#{sample},{},{probability:.6}\n", sample % 3)
@@ -57,11 +57,11 @@ fn any_graph_is_fed_and_fetched_by_name() {
     let product = g.input("a", [2]) * g.input("b", [2]);
     g.save(sandbox.path("g.purine"), &[("product", &product), ("dot", &ops::sum(&product))])
         .unwrap();
-    npy::save(&sandbox.path("a.npy"), &Tensor::new(&[2], vec![2f64, 3.0]).unwrap()).unwrap();
+    npy::save(sandbox.path("a.npy"), &Tensor::new(&[2], vec![2f64, 3.0]).unwrap()).unwrap();
 
     let fed = "g.purine --feed a=a.npy --feed b=a.npy";
     sandbox.run(&format!("{fed} --fetch dot=dot.npy")).succeeds();
-    assert_eq!(npy::load(&sandbox.path("dot.npy")).unwrap(), Tensor::scalar(13f32));
+    assert_eq!(npy::load(sandbox.path("dot.npy")).unwrap(), Tensor::scalar(13f32));
     sandbox.run(&format!("{fed} --fetch dt=dot.npy")).fails(2, &["no output `dt`", "dot"]);
     sandbox.run("g.purine --feed a=a.npy").fails(2, &["`b`"]);
     sandbox.run("g.purine").fails(2, &["no loss", "--feed"]);

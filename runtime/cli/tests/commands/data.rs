@@ -95,7 +95,7 @@ fn a_snapshot_gives_its_parameters_in_order_and_takes_levels_less_the_mean() {
         pixels.iter().enumerate().map(|(at, &value)| f32::from(value) - mean(at)).collect();
     model.load_state_dict(&weights).unwrap();
     let expected = model.predict(&Tensor::new(&[100, 1, 6, 6], centred).unwrap()).unwrap();
-    let found = purine::npy::load(&sandbox.path("p.npy")).unwrap();
+    let found = purine::npy::load(sandbox.path("p.npy")).unwrap();
     assert!(
         found.dims() == expected.dims()
             && found.iter().zip(expected.iter()).all(|(a, b)| (a - b).abs() < 1e-2)

@@ -89,8 +89,13 @@ fn without_any_one_kind_of_event_wait_the_result_is_wrong() {
     let run = "mlp --data toy --batch-size 10 --steps 20 --gpus 0,1 --deterministic --json --overwrite --out run";
     let result = |settings: &str| {
         let outcome = lab.run(settings, run);
-        (outcome.status == Some(0))
-            .then(|| (outcome.summary()["loss"].clone(), lab.sandbox.weights("run")))
+        (outcome.status == Some(0)).then(|| {
+            // The confusion matrix is all that comes down from the second GPU.
+            let page = lab.sandbox.text("run/report.html");
+            let confusion =
+                page.split_once("\"confusion\":").unwrap().1.split('"').next().map(str::to_owned);
+            (outcome.summary()["loss"].clone(), lab.sandbox.weights("run"), confusion)
+        })
     };
     let right = result("");
     let pairs: BTreeSet<_> = lab

@@ -71,7 +71,7 @@ fn on_a_slow_link_the_log_says_where_the_time_goes_and_what_would_help() {
     let ranks = hosts
         .start(&sandbox, "mlp --benchmark --steps 5 --batch-size 2 --balance --wire-dtype f16");
     let first = finish(ranks).remove(0).succeeds();
-    first.logs("alone would be faster: ").logs("The link limits this job").logs("+ transfer ");
+    first.logs("alone would be faster: ").logs("The link limits this run").logs("+ transfer ");
 }
 
 #[test]

@@ -22,3 +22,4 @@ mod sandbox;
 mod services;
 mod tool;
 mod training;
+mod tutorial;

@@ -15,13 +15,15 @@ pub(crate) const MAGIC: &[u8; 6] = b"\x93NUMPY";
 const MAX_HEADER: usize = 10_000;
 
 /// Reads an array of numbers. Integers other than `uint8` become `i64`, and booleans `f32`.
-pub fn load(path: &Path) -> Result<Tensor> {
+pub fn load(path: impl AsRef<Path>) -> Result<Tensor> {
+    let path = path.as_ref();
     let read = || read(&mut File::open(path)?.reader())?.into_numbers();
     read().within(path.display())
 }
 
 /// Writes an array, atomically.
-pub fn save(path: &Path, tensor: &Tensor) -> Result<()> {
+pub fn save(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
+    let path = path.as_ref();
     let tensor =
         if tensor.dtype() == DType::BF16 { tensor.cast(DType::F32)? } else { tensor.clone() };
     let bytes = to_bytes(&tensor);

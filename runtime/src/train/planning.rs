@@ -1,0 +1,68 @@
+//! Builds and plans the steps of a run.
+
+use purine_core::{Graph, Result};
+use purine_data::{Augmentation, Dataset};
+use purine_ops::{Recipe, optim::STATE_PREFIX, passes::without_dropout};
+
+use super::{norms::Norms, progress::Progress, start::Orders};
+use crate::{
+    Model,
+    distribute::{Bound, Placement},
+    model::Totals,
+};
+
+/// The forward pass of training, which loads its own samples and measures them.
+pub fn training_graph(
+    model: &Model,
+    train: &Dataset,
+    recipe: &Recipe,
+    top_k: Option<usize>,
+) -> Result<Graph> {
+    let Recipe { seed, shuffle, dropout, crop_padding, mirror, .. } = *recipe;
+    let Recipe { min_crop_area, max_scale, max_rotation, .. } = *recipe;
+    let graph = model.placed_graph()?;
+    let mut graph = if dropout { graph } else { without_dropout(&graph)? };
+    Totals::measure(&mut graph, top_k)?;
+    let augmentation = Augmentation {
+        seed,
+        shuffle,
+        crop_padding,
+        mirror,
+        min_crop_area,
+        max_scale,
+        max_rotation,
+    };
+    model.loading(&graph, train, augmentation, model.normalization.as_ref())
+}
+
+/// The training step, and that for the norms if they are asked for.
+pub fn plan_training(
+    model: &Model,
+    train: &Dataset,
+    progress: &Progress,
+    mut placement: Placement,
+    orders: Orders,
+) -> Result<(Bound, Option<Norms>)> {
+    let (recipe, batch) = (&progress.recipe, progress.batch());
+    let mut optimizer = recipe.optimizer.clone();
+    optimizer.schedule =
+        optimizer.schedule.in_run(progress.schedule_length, train.len().div_ceil(batch) as u64);
+    placement.resize(batch.min(train.len()));
+    let graph = training_graph(model, train, recipe, orders.top_k)?;
+    let bound = Bound::new(
+        &graph,
+        Some(&optimizer),
+        &placement,
+        (&model.machine, &model.store),
+        recipe.seed,
+    )?;
+    // A checkpoint's whole optimiser state has now been dealt out to its owners.
+    let graph = bound.executor.graph();
+    model.store.forget(|name| name.starts_with(STATE_PREFIX) && graph.find(name).is_none());
+    // A graph of their own keeps their loading out of the steps' times.
+    let norms = |_| {
+        let graph = training_graph(model, train, recipe, None)?;
+        Norms::new(model, graph, (&optimizer, recipe.seed), &placement)
+    };
+    Ok((bound, orders.norms_every.map(norms).transpose()?))
+}
