@@ -131,8 +131,12 @@ impl Link {
 
     /// Commits to one frame's worth of bytes, which may be many small frames.
     pub fn load(&mut self, protocol: &mut Protocol) {
+        // What is in flight already keeps a slow link full. All that waits behind it delays the
+        // first layer's gradient, and then its weights on their way back.
+        let unsent =
+            if self.gauge.is_fast { WIDEST } else { SMALLEST_FRAME.max(self.window() / 4) };
         // The peer wakes once for each frame, and each waking takes a core from its kernels.
-        let (limit, mut loaded) = ((self.window() / 2).clamp(SMALLEST_FRAME, MAX_FRAME), 0);
+        let (limit, mut loaded) = ((unsent / 2).clamp(SMALLEST_FRAME, MAX_FRAME), 0);
         while loaded < limit / 2
             && self.frames.len() < BATCH
             && let Some(frame) = protocol.next_frame(self.peer, limit)
@@ -145,7 +149,7 @@ impl Link {
         if let Some(queued) = kernel::queued(&self.stream) {
             self.gauge.look(queued, loaded, now);
         }
-        self.watermarks.limit_unsent(&self.stream, self.window());
+        self.watermarks.limit_unsent(&self.stream, unsent);
     }
 
     /// Writes as much of the loaded frames as the socket takes, and returns how much that was.

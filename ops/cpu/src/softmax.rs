@@ -8,10 +8,21 @@ use crate::{
 /// An exponential costs about as much as moving this many elements.
 const COST: usize = 4;
 
+/// Ignores NaNs. The lanes are independent, so the compiler makes a vector of them.
+#[inline(always)]
+fn largest(values: &[f32]) -> f32 {
+    let larger = |top: f32, value: &f32| if *value > top { *value } else { top };
+    let (mut tops, (chunks, rest)) = ([f32::NEG_INFINITY; 8], values.as_chunks::<8>());
+    for chunk in chunks {
+        tops = std::array::from_fn(|lane| larger(tops[lane], &chunk[lane]));
+    }
+    tops.iter().chain(rest).fold(f32::NEG_INFINITY, larger)
+}
+
 /// Replaces a row by its softmax times `scale`, and returns the logarithm of its normaliser.
 pub fn row(cpu: &Cpu, row: &mut [f32], scale: f32) -> f32 {
     vectorised!(cpu, |V| {
-        let top = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let top = largest(row);
         zip::<V, _, _>(
             [&mut *row],
             [],

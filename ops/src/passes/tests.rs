@@ -98,3 +98,15 @@ fn tanh_runs_after_max_pooling_unless_the_window_is_too_large_to_record() {
         network::wire(&net(MaxPool2d::new(2)).then(Flatten), &[2, 9, 8], Loss::CrossEntropy);
     assert!(self::names(&fuse(&graph.unwrap()).unwrap()).starts_with("conv2d pool2d activation"));
 }
+
+#[test]
+fn the_gradients_of_pieces_are_joined_unless_they_overlap_or_leave_a_gap() {
+    for (starts, adds) in [([0, 2, 4], 0), ([4, 0, 2], 0), ([0, 1, 4], 1), ([0, 2, 2], 1)] {
+        let product = move |x: &crate::Blob| {
+            let [a, b, c] = starts.map(|start| crate::op::shape::narrow(x, -1, start, 2));
+            a * b * c
+        };
+        let net = Sequential::new().then(Linear::new(6)).then(product);
+        assert_eq!(fused_counts(net, ["add"]), [adds], "{starts:?}");
+    }
+}

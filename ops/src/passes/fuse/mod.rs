@@ -2,6 +2,7 @@
 
 mod gradients;
 mod patch;
+mod pieces;
 mod pooling;
 mod relu;
 mod sums;
@@ -32,6 +33,7 @@ pub fn fuse(graph: &Graph) -> Result<Graph> {
         return Ok(graph.clone());
     }
     let graph = patch::apply(graph, relu::into_producer, |_| true)?;
+    let graph = patch::apply(&graph, pieces::join_instead_of_adding, |_| true)?;
     let follow = |graph: Graph, rules: &[patch::Rule], on: fn(Place) -> bool| {
         let rules = if graph.ops().any(|op| on(graph[op].site.place)) { rules } else { &[] };
         rules.iter().try_fold(graph, |graph, &rule| patch::apply(&graph, rule, on))
