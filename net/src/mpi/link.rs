@@ -36,9 +36,10 @@ impl Link {
         self.landings.iter().map(|(piece, _)| piece.len()).sum::<usize>() < self.invitation()
     }
 
-    /// Room for three invitations: one being confirmed, one travelling, and one announced.
+    /// Room for two invitations: one travelling, and one announced. A third would only delay what is
+    /// more urgent.
     pub fn has_room(&self) -> bool {
-        self.in_flight < 3 * self.invitation() && self.flights.len() < MAX_FLIGHTS
+        self.in_flight < 2 * self.invitation() && self.flights.len() < MAX_FLIGHTS
     }
 
     pub fn is_settled(&self) -> bool {

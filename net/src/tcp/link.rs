@@ -133,10 +133,9 @@ impl Link {
     pub fn load(&mut self, protocol: &mut Protocol) {
         // What is in flight already keeps a slow link full. All that waits behind it delays the
         // first layer's gradient, and then its weights on their way back.
-        let unsent =
-            if self.gauge.is_fast { WIDEST } else { SMALLEST_FRAME.max(self.window() / 4) };
+        let unsent = if self.gauge.is_fast { WIDEST } else { self.window() / 2 };
         // The peer wakes once for each frame, and each waking takes a core from its kernels.
-        let (limit, mut loaded) = ((unsent / 2).clamp(SMALLEST_FRAME, MAX_FRAME), 0);
+        let (limit, mut loaded) = ((self.window() / 2).clamp(SMALLEST_FRAME, MAX_FRAME), 0);
         while loaded < limit / 2
             && self.frames.len() < BATCH
             && let Some(frame) = protocol.next_frame(self.peer, limit)

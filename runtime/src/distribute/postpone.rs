@@ -6,10 +6,11 @@
 
 use purine_core::{BlobId, Graph, OpId, Result, Rewriter, structural::Add};
 
-/// At most this many layers, whose activations then stay a little longer.
-const LAYERS: usize = 4;
-/// Their bytes start late, so they may be this part of the model at most.
-const SHARE: f64 = 0.1;
+/// The layers that are considered, whose activations then stay a little longer. Their work must outlast
+/// a round trip behind a busy link's queues. On NIN, eight gain nothing over six.
+const LAYERS: usize = 6;
+/// Their bytes start late, so they may be this part of the model at most. A large layer is passed over.
+const SHARE: f64 = 0.15;
 
 /// `grads` are those of the parameters, in the order in which the forward pass needs these.
 pub fn postpone_first_gradients(graph: &Graph, grads: &[BlobId]) -> Result<Graph> {
@@ -18,8 +19,8 @@ pub fn postpone_first_gradients(graph: &Graph, grads: &[BlobId]) -> Result<Graph
     let weights = grads.iter().filter(|&&grad| graph[grad].ty.shape.len() > 1).take(LAYERS);
     let mut postponed: Vec<OpId> = Vec::new();
     for grad in weights {
-        room -= size(grad);
-        if room >= 0.0 {
+        if size(grad) <= room {
+            room -= size(grad);
             take(graph, *grad, 0, &mut postponed);
         }
     }
