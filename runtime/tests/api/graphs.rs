@@ -138,7 +138,7 @@ fn a_saved_graph_keeps_its_values_and_names() {
     let scale = g.parameter("scale", &[2], Init::ZEROS);
     let product = g.input("a", [2]) * &scale;
     g.load_state_dict(&[("scale".into(), floats(&[2], &[2.0, 3.0]))].into()).unwrap();
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     g.save(&file, &[("product", &product)]).unwrap();
 
     let outputs = Model::load(&file).unwrap().run(&[("a", &floats(&[2], &[5.0, 7.0]))], &[]);

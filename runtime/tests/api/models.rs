@@ -85,7 +85,7 @@ fn weights_go_through_safetensors_with_pytorchs_names_and_layouts() {
 #[test]
 fn the_names_of_pytorchs_wrappers_are_dropped() {
     let header = r#"{"_orig_mod.module.fc.bias":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}"#;
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let bytes = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &2f32.to_le_bytes()];
     std::fs::write(&file, bytes.concat()).unwrap();
     assert_close(&Weights::load(&file).unwrap().tensors["fc.bias"], [2.0]);

@@ -274,9 +274,8 @@ fn with_no_driver_or_no_nvrtc_a_gpu_is_refused_and_never_replaced_by_the_cpu() {
         return eprintln!("skipped running without a driver: this machine has one");
     }
     Sandbox::new().run("lenet --gpus 0").fails(2, &["no NVIDIA driver"]);
-    let Some(lab) = Lab::open() else { return };
     #[cfg(unix)]
-    {
+    if let Some(lab) = Lab::open() {
         let driver = lab.emulator.variables()[0].1.join("libcuda.so.1");
         std::os::unix::fs::symlink(driver, lab.sandbox.path("libcuda.so.1")).unwrap();
         let mut command = lab.command("DRIVER=12020", "lenet --gpus 0");
