@@ -23,7 +23,7 @@ try_package() (
 try_wheel() {
     pip_environment wheel 'maturin[zig]'
     PATH=$PURINE_CACHE/wheel/bin:$PATH maturin build --release --zig --compatibility manylinux2014 --out "$scratch"
-    try_package wheel "$(echo "$scratch"/purine-*-abi3-manylinux_2_17_*.whl)[mpi]"
+    try_package wheel "$(echo "$scratch"/purine-*-abi3-*manylinux_2_17_*.whl)[mpi]"
     (cd "$scratch" && wheel/bin/mpiexec -n 2 wheel/bin/python "$checkout/python/examples/split_model.py" | learned)
 }
 

@@ -69,7 +69,7 @@ fn an_early_predictor_takes_the_normalisation_that_training_measures() {
 
 #[test]
 fn weights_go_through_safetensors_with_pytorchs_names_and_layouts() {
-    let (model, file) = (trained(), tempfile::NamedTempFile::new().unwrap());
+    let (model, file) = (trained(), tempfile::NamedTempFile::new().unwrap().into_temp_path());
     model.save_weights(&file).unwrap();
     let (weights, mut other) = (Weights::load(&file).unwrap(), toy::model(nn::BatchNorm2d::new()));
     assert_eq!(weights.tensors["conv.weight"].dims(), [5, 2, 3, 3]);
