@@ -16,4 +16,11 @@ C
 fi
 
 export CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
+# Under Wine, LMDB's own library is denied access to the file that it writes.
+writes_lmdb=(streamed_photos_resume a_run_on_a_failing_s3 caffes_blue_green_red a_damaged_lmdb
+    every_format_gives_back each_seed_is_sound)
+if [ $# = 0 ]; then
+    echo "Skipped, since Wine cannot write an LMDB: ${writes_lmdb[*]}" >&2
+    set -- --tests -- "${writes_lmdb[@]/#/--skip=}"
+fi
 cross_test x86_64-pc-windows-gnu "$@"
