@@ -118,7 +118,7 @@ def overlap(purine_run: str, contestant: str, options: argparse.Namespace) -> No
 def in_lockstep(runs: Sequence[str]) -> float:
     """The speed of independent runs together, had each step waited for the slowest of them."""
     speeds = [map(float, re.findall(r"Speed: ([\d.]+)", log)[WARM_UP_STEPS:]) for log in runs]
-    return len(runs) * harmonic_mean([min(step) for step in zip(*speeds, strict=True)])
+    return len(runs) * float(harmonic_mean([min(step) for step in zip(*speeds, strict=True)]))
 
 
 def scaling(purine_run: str, transport: str, options: argparse.Namespace) -> None:

@@ -165,7 +165,9 @@ fn a_thousand_steps_hold_no_more_memory_events_or_graphs_than_a_hundred() {
             held.max().filter(|&most| most > 0).expect("a run needs some")
         })
     };
-    assert_eq!(most(1000), most(100));
+    let ([memory, events, graphs], short) = (most(1000), most(100));
+    // The report's timeline may also catch the end of the step before its own.
+    assert!([memory, graphs] == [short[0], short[2]] && events < short[1] + 40, "{short:?}");
 }
 
 #[test]
