@@ -1,6 +1,8 @@
 //! What the name of a file or of an array says about its place in a data set.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use unicode_normalization::UnicodeNormalization;
 
 /// A part of a data set.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +57,14 @@ pub fn words(name: &str) -> Vec<String> {
 /// A file's name in lower case.
 pub fn lowercase(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// The other ways to write a path's accents. A list from macOS has them apart from their letters,
+/// and the files that it names may not.
+pub fn respellings(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let text = path.to_str().filter(|text| !text.is_ascii());
+    let forms = text.map(|text| [text.nfc().collect::<String>(), text.nfd().collect()]);
+    forms.into_iter().flatten().map(PathBuf::from).filter(move |other| other != path)
 }
 
 /// What follows the last dot in a file's name, in lower case.

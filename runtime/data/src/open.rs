@@ -10,7 +10,7 @@ use crate::{
     format::{images, lmdb},
     labels,
     names::{self, Part, lowercase},
-    store::{self, Entry},
+    store::{self, Entry, File},
 };
 
 const FORMATS: &str = "Purine reads folders and lists of images, LMDB, RecordIO, CSV, IDX, \
@@ -67,6 +67,7 @@ fn file(path: &Path, options: &DataOptions) -> Result<Data> {
             bail!("{name}: this is an archive. Unpack it, and name the folder")
         }
         None if ends(&[".idx"]) => bail!("{name}: this is an index. Name the .rec file beside it"),
+        None if File::open(path)?.len() == 0 => bail!("{name}: the file is empty"),
         None => bail!("{name}: the format is unknown. {FORMATS}"),
     }
 }

@@ -57,9 +57,12 @@ impl Source for Files {
     }
 
     fn read(&self, index: usize) -> Result<Record> {
-        let path = self.root.join(&self.paths[index]);
-        let file =
-            store::read_again(&path, MAX_FILE, self.known.get(index).unwrap_or(&Known::new()))?;
+        let (path, unknown) = (&self.paths[index], Known::new());
+        let known = self.known.get(index).unwrap_or(&unknown);
+        let read = |path: &Path| store::read_again(&self.root.join(path), MAX_FILE, known);
+        let file = read(path).or_else(|error| {
+            names::respellings(path).find_map(|other| read(&other).ok()).ok_or(error)
+        })?;
         Ok(Record { content: Content::Encoded(file), label: Vec::new() })
     }
 

@@ -118,7 +118,10 @@ fn root(list: &Path, paths: &mut [Box<Path>], options: &DataOptions) -> Result<P
         [0, paths.len() / 2, paths.len() - 1].map(|index| paths[index].to_path_buf())
     };
     let holds = |root: &Path, paths: &[PathBuf]| {
-        paths.iter().any(|path| matches!(store::find(&root.join(path)), Ok(Some(_))))
+        let exists = |path: &Path| matches!(store::find(&root.join(path)), Ok(Some(_)));
+        paths
+            .iter()
+            .any(|path| exists(path) || names::respellings(path).any(|other| exists(&other)))
     };
     if holds(Path::new(""), &some(paths)) && paths[0].has_root() {
         return Ok(PathBuf::new());

@@ -186,7 +186,7 @@ fn each_bad_file_is_refused_by_its_cause() {
         ("a", idx(&[1 << 31, 1 << 31, 9], &[]), "too large"),
         ("a", idx(&[1 << 31, 1 << 15], &[]), "of memory"),
         ("a", idx(&[0, 2], &[]), "no samples"),
-        ("a", Vec::new(), "format is unknown"),
+        ("a", vec![0xFE; 9], "format is unknown"),
         ("cifar-10-binary.tar.gz", gzip(b"cifar-10-batches-bin/"), "Unpack it"),
         ("test_batch.bin", vec![0; 4000], "cut short in record 1"),
         ("test_batch.bin", vec![10; 3073], "label 10"),

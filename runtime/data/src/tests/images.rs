@@ -114,6 +114,16 @@ fn lists_read_alike_however_they_were_saved() {
     assert_refused(open("l.txt", &files), &["l.txt:3", "0 labels"]);
 }
 
+#[test]
+fn a_list_finds_its_images_however_accents_are_written() {
+    let (joined, apart) = ("caf\u{e9}.png", "cafe\u{301}.png");
+    for (listed, stored) in [(joined, apart), (apart, joined)] {
+        let folder = folder(&[("list.txt", format!("{listed} 0").into()), (stored, png(7))]);
+        assert_eq!(firsts(&Data::open(folder.path().join("list.txt")).unwrap().train), [7]);
+    }
+    assert_refused(open("list.txt", &[("list.txt", Vec::new())]), &["list.txt", "is empty"]);
+}
+
 /// The 8×8 inputs that the fixtures' picture gives in some epochs, in levels of 0..255.
 fn views(augmentation: Augmentation, resize: Option<usize>, epochs: u64) -> Vec<[f32; 192]> {
     let folder = folder(&[("1.png", fixture("rgb.png"))]);
