@@ -137,6 +137,7 @@ impl<'a> Log<'a> {
             ));
         } else {
             let span = match step {
+                0 if last_step == 1 => format!("for one step of {batch}"),
                 0 => format!("for {last_step} steps of {batch}"),
                 _ => format!("from step {step} to step {last_step}, in steps of {batch}"),
             };

@@ -61,6 +61,11 @@ impl Source {
             Some(found) if found.is_folder => {
                 Self::open(&path.join("model.purine").to_string_lossy())
             }
+            _ if path.extension().is_some_and(|extension| extension == "safetensors") => {
+                Err(Error::input(format_args!(
+                    "{name} has only weights. Name their network first, and give it with --weights"
+                )))
+            }
             _ => Model::load(path).map(|model| Self::File(model.into())),
         }
     }

@@ -33,6 +33,10 @@ pub fn train(run: &Run, job: &Job, signals: &Signals) -> Result<u8> {
         0 => Ok(run.out.clone()),
         _ => Ok(None),
     })?;
+    if fresh_folder && run.resume && Path::new(run.graph()).join("checkpoints").is_dir() {
+        let folder = run.graph();
+        log::say(&format!("note: to continue the run in {folder} itself, add --out {folder}"));
+    }
 
     let (cancel, start, mut log) =
         (signals.cancel(), Instant::now(), Log::new(run, job, &data, out.as_deref()));
@@ -74,11 +78,9 @@ pub fn train(run: &Run, job: &Job, signals: &Signals) -> Result<u8> {
         (_, Some(speed)) if run.benchmark => print(&format!("{speed:.1} samples/s\n")),
         (Some(metrics), _) => {
             let part = if summary.validation.is_some() { "validation" } else { "training" };
-            print(&format!(
-                "{part} {} after {} steps\n",
-                log::describe(&metrics, run.top_k()),
-                summary.steps
-            ))
+            let (result, steps) = (log::describe(&metrics, run.top_k()), summary.steps);
+            let unit = if steps == 1 { "step" } else { "steps" };
+            print(&format!("{part} {result} after {steps} {unit}\n"))
         }
         _ => Ok(()),
     }?;

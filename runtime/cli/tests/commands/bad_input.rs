@@ -44,6 +44,13 @@ fn a_cut_corrupt_or_newer_graph_file() {
 }
 
 #[test]
+fn mistakes_about_a_runs_folder_get_the_flag_that_was_meant() {
+    let sandbox = trained();
+    sandbox.run("o/weights.safetensors --data toy").fails(2, &["--weights"]);
+    sandbox.run("o --data toy --resume --steps 1").succeeds().logs("add --out o");
+}
+
+#[test]
 fn a_cycle_an_unknown_op_a_shape_mismatch_or_an_overflow_in_a_graph_file() {
     let (sandbox, g) = (Sandbox::new(), Graph::new());
     let product = ops::matmul(&g.input("a", [11, 13]), &g.input("b", [13, 17]));
