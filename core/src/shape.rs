@@ -236,6 +236,7 @@ impl fmt::Display for BlobType {
 
 /// How a blob's elements lie in memory. It never changes what the blob means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Layout {
     /// Row-major in the order of the shape.
     #[default]
