@@ -94,12 +94,16 @@ cross_cargo() {
 }
 
 # cross_test TARGET ARGUMENT...: runs the Rust tests of the default build for another platform, all of
-# them unless arguments for `cargo test` say which. Only the kernels are optimised, to keep the build short.
+# them unless arguments for `cargo test` say which. To keep the build short, only the kernels and
+# the ops with their references are optimised.
 cross_test() {
     local target=$1 package options=(--workspace --exclude purine-python --locked --no-fail-fast)
     shift
     for package in purine-emulator purine-image fast_image_resize fdeflate zune-jpeg; do
         options+=(--config "profile.dev.package.$package.opt-level=0")
+    done
+    for package in purine-core purine-ops; do
+        options+=(--config "profile.dev.package.$package.opt-level=1")
     done
     CARGO_PROFILE_DEV_OPT_LEVEL=0 cross_cargo "$target" test "${options[@]}" "${@:---tests}"
 }

@@ -80,6 +80,11 @@ impl Case {
 
 pub const CASES: u64 = 40;
 
+/// An emulated processor has time for only the first few.
+fn cases_to_check() -> u64 {
+    std::env::var("PURINE_TEST_CASES").map_or(CASES, |count| count.parse().unwrap())
+}
+
 fn check_case(seed: u64, wire: fn(&mut Case) -> Blob) {
     let mut case = Case::new(seed);
     let output = wire(&mut case);
@@ -99,7 +104,9 @@ macro_rules! families {
         mod matches_its_reference_and_finite_differences {
             $(#[test]
             fn $family() {
-                (0..super::CASES).for_each(|seed| super::check_case(seed, crate::op::$family::case));
+                for seed in 0..super::cases_to_check() {
+                    super::check_case(seed, crate::op::$family::case);
+                }
             })+
         }
     };
