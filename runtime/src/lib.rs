@@ -99,3 +99,10 @@ pub mod custom {
 pub mod npy {
     pub use purine_data::npy::{load, save};
 }
+
+/// Makes tests of the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/distributed.md")]
+#[doc = include_str!("../../docs/gpus.md")]
+struct Manual;

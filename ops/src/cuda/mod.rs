@@ -1,7 +1,7 @@
 //! Which kernel runs each op on an NVIDIA GPU.
 //!
-//! To give an op one: write it in `cuda/kernels`, implement [`Cuda`] in the file of the op's family
-//! here, and add the op to [`find`]. Its test cases then run on the GPU too.
+//! To give an op one: write it in `cuda/kernels`, implement `Cuda` in the file of the op's family
+//! here, and add the op to `find`. Its test cases then run on the GPU too.
 
 mod channels;
 mod elementwise;

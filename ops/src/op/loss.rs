@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::arithmetic::Count;
 use crate::{Blob, Compute, Kernel, Signature, reference::Array};
 
-/// The mean of −log softmax(logits)[label], for logits `[n, classes]` and `i64` labels `[n]`.
+/// The mean of `−log softmax(logits)[label]`, for logits `[n, classes]` and `i64` labels `[n]`.
 #[track_caller]
 pub fn cross_entropy(logits: &Blob, labels: &Blob) -> Blob {
     logits.apply(CrossEntropy::default(), &[labels]) / labels.apply(Count, &[])

@@ -8,6 +8,8 @@ mod gpus;
 mod launch;
 mod log;
 mod log_file;
+#[cfg(test)]
+mod manual;
 mod signals;
 mod source;
 mod tool;
