@@ -26,7 +26,6 @@ macro_rules! elements {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "lowercase")]
         #[non_exhaustive]
-        #[non_exhaustive]
         pub enum DType {
             $(#[doc = $doc] $variant,)+
         }

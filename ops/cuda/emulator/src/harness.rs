@@ -4,7 +4,6 @@ use std::{
     env,
     io::Write,
     path::PathBuf,
-    process::Command,
     sync::{Once, OnceLock},
 };
 
@@ -39,7 +38,10 @@ impl Emulator {
         if !library.exists() {
             return Err("the GPU emulator is not beside this program");
         }
-        Command::new("g++").arg("--version").output().map_err(|_| "the GPU emulator needs g++")?;
+        std::process::Command::new("g++")
+            .arg("--version")
+            .output()
+            .map_err(|_| "the GPU emulator needs g++")?;
         let folder = library.with_file_name("emulator");
         std::fs::create_dir_all(&folder).expect("Cargo's folder is writable");
         for name in [
