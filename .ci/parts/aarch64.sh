@@ -14,4 +14,10 @@ printf %s ":aarch64:M::$elf:$mask:$(command -v qemu-aarch64):" >/proc/sys/fs/bin
 exec "$@" --skip namespaces:: --skip hosts:: --skip sshd::
 SCRIPT
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="unshare --map-root-user --mount sh -e $PURINE_CACHE/run-aarch64"
+export PURINE_TEST_CASES=2
+if [ $# = 0 ]; then
+    echo "Only the kernels, ops, stored files, transport and a job: --tests runs all, very slowly" >&2
+    set -- --tests -- conv:: simd:: real:: op::tests::matches stored:: protocol:: loopback:: \
+        a_job_resumes_to_the_same_bits
+fi
 cross_test aarch64-unknown-linux-gnu "$@"

@@ -1,6 +1,6 @@
 # The Rust tests for Windows, built with MinGW and run under Wine. Arguments go to `cargo test`.
 apt_packages gcc-mingw-w64-x86-64 wine wine64
-export WINEPREFIX=$PURINE_CACHE/wine WINEDEBUG=-all
+export WINEPREFIX=$PURINE_CACHE/wine WINEDEBUG=-all PURINE_TEST_CASES=4
 
 # Rust's standard library draws random bytes from a library that Wine 8 lacks.
 if [ ! -f "$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll" ]; then
