@@ -19,7 +19,7 @@ use purine_ops::{
 use crate::{
     Job, Step,
     batch_norm::{BatchNorms, without_idle_applications},
-    distribute::{Holdings, localize, outline, register_ops},
+    distribute::{Holdings, Mesh, localize, outline, register_ops, stages_of},
     machine::Machine,
     store::Store,
 };
@@ -128,7 +128,11 @@ impl Graph {
         job.together(|| {
             job.compare("the graph", || Some(outline(graph)))?;
             register_ops()?;
-            let local = job.agree(mode(graph).and_then(|step| localize(&prune(&step)?, job)))?;
+            let local = job.agree(mode(graph).and_then(|step| {
+                let step = prune(&step)?;
+                stages_of(&step, job)?;
+                localize(&step, Mesh::of_stages(job))
+            }))?;
             let number = job.broadcast(|| Ok(STEPS_COMPILED.fetch_add(1, Relaxed)))?;
             Ok(job.agree(compile(&local))?.shared_as(number))
         })

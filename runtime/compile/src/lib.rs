@@ -2,6 +2,7 @@
 //! [`passes`] for a [`Target`], and [`plan`] gives the result its kernels, addresses and edges.
 
 pub mod check;
+pub mod collective;
 pub mod cost;
 pub mod gpu;
 mod kernel;

@@ -1,12 +1,10 @@
 //! Lets rank 0 load the samples of ranks that have no data, and send them through the graph.
 
-use purine_core::{Graph, Rank, Result, Rewriter, Site, passes::relocate};
+use purine_compile::message::{Channel, receive, send};
+use purine_core::{Graph, Place, Rank, Result, Rewriter, Site};
 use purine_data::{Data, Outline};
 
-use super::{
-    Placement,
-    message::{Channel, receive, send},
-};
+use super::Placement;
 use crate::{Job, load::Load};
 
 impl Job {
@@ -31,16 +29,7 @@ impl Job {
     }
 }
 
-/// For a graph that lies across ranks: moves to rank 0 each load of a rank that has no data.
-pub fn load_on_rank_0(graph: &Graph, fed: &[Rank]) -> Result<Graph> {
-    relocate(graph, |blob| {
-        let (place, producer) = (graph[blob].place, graph[blob].producer());
-        let is_load = producer.is_some_and(|op| graph[op].op.is::<Load>());
-        if is_load && fed.contains(&place.rank) { Default::default() } else { place }
-    })
-}
-
-/// For a replica, `local`, that was split from `unsplit`: receives in place of each load if this
+/// For this rank's part, `local`, of the step `unsplit`: receives in place of each load if this
 /// rank has no data, and on rank 0 the loads and sends that match them.
 pub fn feed_replicas(unsplit: &Graph, local: Graph, placement: &Placement) -> Result<Graph> {
     let me = placement.job.me();
@@ -63,12 +52,16 @@ pub fn feed_replicas(unsplit: &Graph, local: Graph, placement: &Placement) -> Re
         return rewriter.finish();
     }
     let mut local = local;
+    let host = Place::from(placement.home_of(me)).host();
     for &rank in placement.fed.iter().filter(|_| me == Rank(0)) {
+        let stage = placement.mesh.stage_of(rank);
         for (index, part) in placement.parts(rank).iter().enumerate() {
-            for node in unsplit.ops().map(|op| &unsplit[op]) {
+            let nodes = unsplit.ops().map(|op| &unsplit[op]);
+            for node in nodes.filter(|node| node.site.place.rank == stage) {
                 let Some(load) = node.op.downcast::<Load>() else { continue };
-                let cursor = local.find(unsplit.label(node.inputs[0])).expect("rank 0 loads too");
-                let site = Site { share: part.share, ..node.site.on(node.site.place.host()) };
+                let cursor =
+                    local.find(unsplit.label(node.inputs[0])).expect("rank 0 has the cursor");
+                let site = Site { share: part.share, ..node.site.on(host) };
                 let loaded = load.wire(&mut local, cursor, &site)?;
                 send(&mut local, loaded, None, route(rank, index, load)?)?;
             }

@@ -1,15 +1,15 @@
 //! Turns a logical graph into this rank's part of it. No rank builds the whole job's graph.
 //!
-//! A model is either replicated or cut. A replica's batch is split among this rank's devices, its
-//! [`sums`] over samples are completed by the other ranks, and its gradients go in [`slices`] to
-//! their [`owners`]. A model that lies across ranks is cut at the edges between its [`places`].
+//! The ranks form a [`mesh`] of replicas and stages. A replica's batch is split among its devices, and
+//! its graph is cut into stages at the edges between its [`places`]. Collectives complete its [`sums`]
+//! over samples, take its gradients in [`slices`] to their [`owners`], and bring the weights back.
 
 mod agreement;
-mod codec;
 mod config;
 mod feeding;
 mod holdings;
 mod kv;
+mod mesh;
 mod options;
 mod owners;
 mod placement;
@@ -18,31 +18,34 @@ mod portion;
 mod postpone;
 pub mod service;
 mod slices;
-mod splice;
 mod steps;
 mod sums;
 mod terms;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub use agreement::outline;
 pub use holdings::Holdings;
 pub use kv::KvStore;
+pub use mesh::Mesh;
 pub use options::{Parallel, Updates, Wire, Worker};
 use owners::Owners;
 pub use placement::{MAX_BATCH, Placement, PlacementRequest};
-pub use places::{localize, move_layers, on_one_rank};
-use purine_compile::message::{self, Message};
+pub use places::{localize, move_layers, on_one_rank, stages_of};
+use purine_compile::{
+    collective::{codec, splice},
+    message::Message,
+};
 use purine_core::{
     BlobId, BlobType, Graph, Place, Rank, Result, Shape, Site, Update,
     passes::{Part, Statistics, prune, relocate, split_batch, stagger},
-    structural::{Add, Constant},
+    structural::{Constant, Copy},
 };
 use purine_ops::{network::LOSS, optim::Optimizer, registry::register};
 pub use steps::{Bound, Cue, Steps};
-use sums::{SumOverRanks, Sums};
+use sums::{SumOverRanks, Sums, own_term};
 
 /// The input by which a rank asks to stop, and the last output, which says how many have asked.
 const STOP: &str = "purine.stop";
@@ -73,98 +76,150 @@ pub fn distribute<'a>(
     placement: &'a Placement,
 ) -> Result<Local<'a>> {
     register_ops()?;
-    let spans_ranks = graph.blobs().any(|blob| graph[blob].place.rank != Rank(0));
-    if placement.job.size() > 1 && !spans_ranks {
-        return replicate(graph, optimizer, placement);
-    }
+    let mesh = placement.mesh;
+    let me = placement.job.me();
     let mut graph = graph.clone();
-    if let (Some(optimizer), Some(loss)) = (optimizer, graph.output(LOSS)) {
-        for (state, next) in optimizer.wire_minimize(&mut graph, loss)? {
-            graph.add_update(Update { state, next, required: true })?;
-        }
-    }
-    let graph = at_home(&prune(&graph)?, placement.home_of(Rank(0)).into())?;
-    let graph =
-        split(&feeding::load_on_rank_0(&graph, &placement.fed)?, placement, Rank(0), false)?;
-    if !spans_ranks {
-        return Ok(Local { graph, holdings: Holdings::default(), owners: None });
-    }
-
-    let (mut local, site) = (localize(&graph, &placement.job)?, urgent_site(placement));
-    let tensors = local.states().map(|(state, _)| state.name.clone()).collect();
-    // Each output is on one rank. It reaches the others as a sum to which they add nothing.
-    let mine: HashMap<_, _> = local.outputs().iter().cloned().collect();
-    local.retain_outputs(|_| false);
-    for (name, blob) in graph.outputs() {
-        let nothing = Constant::new(0.0, &graph[*blob].ty);
-        let term = mine.get(name).map_or_else(|| local.apply(nothing, &[], &site), |&t| Ok(t))?;
-        let total = local.apply(SumOverRanks::of(*blob), &[term], &site)?;
-        local.add_output(name, total)?;
-    }
-    add_stop_flag(&mut local, &site)?;
-    let holdings = Holdings { tensors, replicas_differ: true, ..Holdings::default() };
-    Ok(Local { graph: Sums::new(&placement.job, &site).expand(&local)?, holdings, owners: None })
-}
-
-fn replicate<'a>(
-    graph: &Graph,
-    optimizer: Option<&'a Optimizer>,
-    placement: &'a Placement,
-) -> Result<Local<'a>> {
-    let (job, site, mut graph) = (&placement.job, urgent_site(placement), graph.clone());
     let mut parameters = Vec::new();
     if let (Some(optimizer), Some(loss)) = (optimizer, graph.output(LOSS)) {
-        let mut pairs = optimizer.wire_gradients(&mut graph, loss)?;
-        pairs.sort_by_cached_key(|&(parameter, _)| graph.consumers(parameter).min());
-        for (parameter, grad) in pairs {
-            let name = graph.label(parameter).to_owned();
-            graph.add_output(&format!("{GRADIENT}{name}"), grad)?;
-            parameters.push((name, graph[parameter].ty.clone()));
+        if mesh.replicas > 1 {
+            parameters = add_gradients(&mut graph, optimizer, loss, mesh.stage())?;
+        } else {
+            add_updates(&mut graph, optimizer, loss)?;
         }
     }
-    let graph = at_home(&prune(&graph)?, placement.home_of(job.me()).into())?;
+    let graph = at_home(&prune(&graph)?, placement.home_of(mesh.first_of(me)).into())?;
     let in_step = optimizer.is_none() || !placement.is_asynchronous();
-    let mut local = split(&graph, placement, job.me(), in_step)?;
+    let mut replica = split(&graph, placement, me, mesh.replicas > 1 && in_step)?;
+    if placement.job.size() == 1 {
+        return Ok(Local { graph: replica, holdings: Holdings::default(), owners: None });
+    }
 
-    // An owner sums the gradients, so they need no sum of their own.
-    let (mut complete, outputs) = (Vec::new(), local.outputs().to_vec());
-    local.retain_outputs(|name| !name.starts_with(GRADIENT));
-    for (name, grad) in outputs.iter().filter(|(name, _)| name.starts_with(GRADIENT)) {
-        let term = own_term(&mut local, *grad)?;
-        complete.push(in_step && term.is_none());
-        local.add_output(name, term.unwrap_or(*grad))?;
+    let site = urgent_site(placement);
+    let mut complete = keep_own_terms(&mut replica)?;
+    let mut local = own_stage(&replica, mesh, &site)?;
+    let mut holdings = Holdings { replicas_differ: mesh.stages > 1, ..Holdings::default() };
+    if mesh.stages > 1 && mesh.replica() == 0 {
+        let owned: HashSet<_> = parameters.iter().map(|(name, _)| name).collect();
+        let states = local.states().map(|(state, _)| &state.name);
+        holdings.tensors = states.filter(|name| !owned.contains(name)).cloned().collect();
     }
     if in_step {
         add_stop_flag(&mut local, &site)?;
     }
-    let sums = Sums::new(job, &site);
-    let mut local = feeding::feed_replicas(&graph, sums.expand(&prune(&local)?)?, placement)?;
-    let mut holdings = Holdings::default();
-    let Some(optimizer) = optimizer else {
+    let sums = Sums::new(mesh, &site);
+    let mut local = feeding::feed_replicas(&graph, sums.expand(&local)?, placement)?;
+    let Some(optimizer) = optimizer.filter(|_| mesh.replicas > 1) else {
         return Ok(Local { graph: local, holdings, owners: None });
     };
 
     if placement.parallel.micro_batches == 1 {
         local = postpone::postpone_first_gradients(&local, &gradients(&local))?;
     }
-    let mut grads = gradients(&local);
-    local.retain_outputs(|name| !name.starts_with(GRADIENT));
-    // A gradient that is no plain sum, as with a penalty on the weights, is already the same
-    // everywhere. Rank 0 speaks for all.
-    for (grad, _) in grads.iter_mut().zip(complete).filter(|&(_, is)| is && job.rank() > 0) {
-        *grad = local.apply(Constant::new(0.0, &local[*grad].ty), &[], &site)?;
-    }
-    let own_samples = placement.parts(job.me()).iter().map(|part| part.share.len).sum();
+    // Of a gradient that is the same everywhere, the first replica speaks for all.
+    complete.retain(|_| in_step && mesh.replica() > 0);
+    let grads = take_gradients(&mut local, &complete, &site)?;
+    let own_samples = placement.parts(me).iter().map(|part| part.share.len).sum();
     let samples = if in_step { placement.batch() } else { own_samples };
     let owners = Owners::new(placement, optimizer, parameters, samples, site)?;
-    match owners.are_services {
-        true => owners.wire_served(&mut local, &grads)?,
-        false => holdings.pieces = owners.wire(&mut local, &grads, &sums)?,
+    if owners.are_services {
+        owners.wire_served(&mut local, &grads)?;
+    } else {
+        holdings.pieces = owners.wire(&mut local, &grads, &sums)?;
     }
-    let states = local.states().map(|(state, _)| state.name.clone());
-    holdings.tensors = states.filter(|name| name.starts_with(owners::RESIDUAL)).collect();
-    holdings.replicas_differ = !in_step || owners.down.is_some();
+    holdings.tensors.extend(owners::residuals(&local));
+    holdings.replicas_differ |= !in_step || owners.down.is_some();
     Ok(Local { graph: local, holdings, owners: Some(owners) })
+}
+
+/// Lets a lone replica update each parameter where it lies.
+fn add_updates(graph: &mut Graph, optimizer: &Optimizer, loss: BlobId) -> Result<()> {
+    for (state, next) in optimizer.wire_minimize(graph, loss)? {
+        graph.add_update(Update { state, next, required: true })?;
+    }
+    Ok(())
+}
+
+/// Makes each gradient an output, in the order in which the forward pass needs the parameters. Gives
+/// the names and types of those of one stage.
+fn add_gradients(
+    graph: &mut Graph,
+    optimizer: &Optimizer,
+    loss: BlobId,
+    stage: Rank,
+) -> Result<Vec<(String, BlobType)>> {
+    let mut pairs = optimizer.wire_gradients(graph, loss)?;
+    pairs.sort_by_cached_key(|&(parameter, _)| graph.consumers(parameter).min());
+    let mut parameters = Vec::new();
+    for (parameter, grad) in pairs {
+        let name = graph.label(parameter).to_owned();
+        let place = graph[parameter].place;
+        let mut grad = grad;
+        if graph[grad].place.rank != place.rank {
+            grad = graph.apply(Copy, &[grad], &graph.site_of(grad).on(place))?;
+        }
+        graph.add_output(&format!("{GRADIENT}{name}"), grad)?;
+        if place.rank == stage {
+            parameters.push((name, graph[parameter].ty.clone()));
+        }
+    }
+    Ok(parameters)
+}
+
+/// Owners sum the gradients, so each output for one becomes this replica's term of it. Gives the
+/// outputs that are no plain sums, as with a penalty on the weights, and so the same everywhere.
+fn keep_own_terms(graph: &mut Graph) -> Result<HashSet<String>> {
+    let mut complete = HashSet::new();
+    let outputs = graph.outputs().to_vec();
+    graph.retain_outputs(|name| !name.starts_with(GRADIENT));
+    for (name, grad) in outputs.into_iter().filter(|(name, _)| name.starts_with(GRADIENT)) {
+        let term = own_term(graph, grad)?;
+        graph.add_output(&name, term.unwrap_or(grad))?;
+        if term.is_none() {
+            complete.insert(name);
+        }
+    }
+    Ok(complete)
+}
+
+/// Removes the outputs for the gradients, and gives their blobs. Zeros stand for those that are
+/// `left_out`.
+fn take_gradients(
+    graph: &mut Graph,
+    left_out: &HashSet<String>,
+    site: &Site,
+) -> Result<Vec<BlobId>> {
+    let outputs = graph.outputs().to_vec();
+    graph.retain_outputs(|name| !name.starts_with(GRADIENT));
+    let term = |(name, grad): (String, BlobId)| {
+        if left_out.contains(&name) {
+            graph.apply(Constant::new(0.0, &graph[grad].ty), &[], site)
+        } else {
+            Ok(grad)
+        }
+    };
+    outputs.into_iter().filter(|(name, _)| name.starts_with(GRADIENT)).map(term).collect()
+}
+
+/// This rank's stage of its replica. Each output but the gradients is made on one stage, and reaches
+/// the others as a sum to which they add nothing.
+fn own_stage(replica: &Graph, mesh: Mesh, site: &Site) -> Result<Graph> {
+    let replica = prune(replica)?;
+    if mesh.stages == 1 {
+        return Ok(replica);
+    }
+    let mut local = localize(&replica, mesh)?;
+    let mine: HashMap<_, _> = local.outputs().iter().cloned().collect();
+    local.retain_outputs(|name| name.starts_with(GRADIENT));
+    let shared = replica.outputs().iter().filter(|(name, _)| !name.starts_with(GRADIENT));
+    for (index, (name, blob)) in shared.enumerate() {
+        let term = match mine.get(name) {
+            Some(&term) => term,
+            None => local.apply(Constant::new(0.0, &replica[*blob].ty), &[], site)?,
+        };
+        let total = local.apply(SumOverRanks::of_output(index), &[term], site)?;
+        local.add_output(name, total)?;
+    }
+    Ok(local)
 }
 
 fn gradients(graph: &Graph) -> Vec<BlobId> {
@@ -212,17 +267,6 @@ fn split(graph: &Graph, placement: &Placement, rank: Rank, shared: bool) -> Resu
         true => stagger(&prune(&split)?, |share| numbers.get(&share).copied()),
         false => Ok(split),
     }
-}
-
-/// This rank's term of a blob, if the blob is a sum over the ranks.
-fn own_term(graph: &mut Graph, blob: BlobId) -> Result<Option<BlobId>> {
-    let Some(node) = graph[blob].producer().map(|op| graph[op].clone()) else { return Ok(None) };
-    if !node.op.is::<Add>() {
-        return Ok(node.op.is::<SumOverRanks>().then(|| node.inputs[0]));
-    }
-    let terms = node.inputs.iter().map(|&input| own_term(graph, input));
-    let terms = terms.collect::<Result<Option<Vec<_>>>>()?;
-    terms.map(|terms| graph.apply(Add, &terms, &node.site)).transpose()
 }
 
 fn add_stop_flag(graph: &mut Graph, site: &Site) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use purine_compile::collective::codec::Code;
 use purine_core::{Error, Place, Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -25,8 +26,11 @@ pub struct Parallel {
     /// Whether owners wait for every rank's gradient.
     pub updates: Updates,
     /// Layers to move, each given by a pattern in which `*` matches any text. A layer that no pattern
-    /// matches stays with its input. A model that has layers on several ranks is not replicated.
+    /// matches stays with its input. A model that has layers on several ranks is a pipeline.
     pub places: Vec<(String, Place)>,
+    /// How many copies of a pipeline the job runs, each on neighbouring ranks and with the batch of
+    /// its first. The job must have that many times the pipeline's ranks. By default there is one.
+    pub replicas: Option<usize>,
     /// Into how many parts each replica cuts its batch. On one device they take turns, which saves
     /// memory; along a chain of places they form a pipeline.
     pub micro_batches: usize,
@@ -76,6 +80,17 @@ pub enum Wire {
     BF16,
 }
 
+impl Wire {
+    /// The code of its messages, unless they are exact.
+    pub(crate) fn code(self) -> Option<Code> {
+        match self {
+            Self::F32 => None,
+            Self::F16 => Some(Code::F16),
+            Self::BF16 => Some(Code::Bf16),
+        }
+    }
+}
+
 impl FromStr for Wire {
     type Err = Error;
 
@@ -97,6 +112,7 @@ impl Default for Parallel {
             owner: None,
             updates: Updates::default(),
             places: Vec::new(),
+            replicas: None,
             micro_batches: 1,
             sync_batch_norm: false,
             wire: Wire::default(),
@@ -112,6 +128,7 @@ impl Parallel {
             "there can be 1 to {MAX_MICRO_BATCHES} micro-batches, not {}",
             self.micro_batches
         );
+        ensure!(self.replicas != Some(0), "there must be at least one replica");
         ensure!(
             self.two_bit.is_none_or(|threshold| threshold > 0.0 && threshold.is_finite()),
             "the threshold of 2-bit gradients must be positive"

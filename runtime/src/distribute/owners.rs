@@ -1,33 +1,32 @@
-//! Data parallelism. Each rank sends every slice of its gradients to that slice's owner, which sums
-//! them in the order of the ranks, applies the optimiser and sends the weights back.
+//! Data parallelism. A reduce-scatter takes each slice of the gradients to that slice's owner, which
+//! applies the optimiser. An all-gather takes the weights back to the replicas.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
+use purine_compile::{
+    collective::{AllGather, Group, Partition, ReduceScatter, Tag, codec::Code},
+    message::{Channel, Route},
+};
 use purine_core::{
-    BlobId, BlobType, Graph, Rank, Result, Site, Update,
-    structural::{Add, Constant},
+    BlobId, BlobType, DType, Graph, Rank, Result, Site, Update, structural::Constant,
 };
 use purine_ops::optim::Optimizer;
 
 use super::{
     Placement, Updates,
-    codec::{Code, decode, encode, message_type},
     holdings::Piece,
-    message::{Channel, Route, receive, send},
+    mesh::Axis,
     portion::Portion,
     service::{Rule, Table, Terms},
     slices::{self, Slice},
-    splice::{Stretch, flatten, splice},
     sums::{SumOverRanks, Sums},
 };
 
-/// The start of the names of what two-bit coding still owes.
-pub const RESIDUAL: &str = "optimizer.residual.";
-
-/// What the ranks agree on about the parameters.
+/// What the replicas of a stage agree on about its parameters.
 pub struct Owners<'a> {
     pub placement: &'a Placement,
     pub optimizer: &'a Optimizer,
+    pub group: Group,
     /// Names and types, in the order in which the forward pass needs them.
     pub parameters: Vec<(String, BlobType)>,
     pub slices: Vec<Slice>,
@@ -40,12 +39,14 @@ pub struct Owners<'a> {
     pub site: Site,
 }
 
-/// The routes of a slice's gradient and of its weights. What the next step needs first goes first.
+/// The numbers of the slices that share their collectives: those of one large parameter, or the one
+/// that bundles several small ones.
+pub type Bucket = Range<usize>;
+
+/// The routes of a slice's gradient and of its weights.
 pub fn routes(slice: usize, peer: Rank) -> [Route; 2] {
-    [
-        Channel::Gradient.route(peer, slice, 2 * slice + 1),
-        Channel::Weights.route(peer, slice, 2 * slice),
-    ]
+    [Channel::Gradient, Channel::Weights]
+        .map(|channel| Tag { channel, number: slice }.route(0, peer))
 }
 
 impl<'a> Owners<'a> {
@@ -61,74 +62,123 @@ impl<'a> Owners<'a> {
         let (servers, apart) = (placement.servers(), placement.is_asynchronous());
         // The norm of a step's whole gradient is a sum over its owners, which only a step can take.
         let by_servers = !servers.is_empty() && (apart || optimizer.clip_norm.is_none());
+        let group = placement.mesh.group(Axis::Replicas);
         let owners: Vec<_> = match parallel.owner {
             Some(place) => vec![place.rank],
             None if by_servers => servers,
-            None => placement.job.ranks().collect(),
+            None => group.ranks.clone(),
         };
         let sizes = parameters.iter().map(|(_, ty)| ty.shape.elements(0));
         let slices = slices::cut(&sizes.collect::<Result<Vec<_>>>()?, &owners);
-        let down = Code::of(parallel.wire);
+        let down = parallel.wire.code();
         let two_bit = |threshold: f32| Code::TwoBit(threshold / samples.max(1) as f32);
         let up = parallel.two_bit.map(two_bit).or(down);
         let are_services = by_servers || apart;
-        Ok(Self { placement, optimizer, parameters, slices, are_services, up, down, site })
+        Ok(Self { placement, optimizer, group, parameters, slices, are_services, up, down, site })
     }
 
-    /// The slices of this rank, with their numbers.
-    fn mine(&self) -> impl Iterator<Item = (usize, &Slice)> {
-        self.slices.iter().enumerate().filter(|(_, slice)| slice.owner == self.placement.job.me())
+    /// In the order in which the forward pass needs them.
+    pub fn buckets(&self) -> Vec<Bucket> {
+        let mut end = 0;
+        let bucket = |slices: &[Slice]| {
+            end += slices.len();
+            end - slices.len()..end
+        };
+        self.slices.chunk_by(|a, b| a.pieces[0].0 == b.pieces[0].0).map(bucket).collect()
     }
 
-    fn site_of(&self, slice: &Slice) -> Site {
-        Site { path: self.parameters[slice.pieces[0].0].0.as_str().into(), ..self.site.clone() }
+    /// The indices of a bucket's parameters.
+    pub fn parameters_in(&self, bucket: &Bucket) -> impl Iterator<Item = usize> {
+        self.slices[bucket.start].pieces.iter().map(|&(parameter, _)| parameter)
+    }
+
+    /// The slices of a bucket that this rank owns.
+    fn mine(&self, bucket: &Bucket) -> impl Iterator<Item = &Slice> {
+        self.slices[bucket.clone()].iter().filter(|slice| slice.owner == self.group.me)
+    }
+
+    fn site_of(&self, bucket: &Bucket) -> Site {
+        let (first, _) = self.slices[bucket.start].pieces[0];
+        Site { path: self.parameters[first].0.as_str().into(), ..self.site.clone() }
+    }
+
+    fn partition(&self, bucket: &Bucket) -> Partition {
+        let slices = &self.slices[bucket.clone()];
+        Partition {
+            owners: slices.iter().map(|slice| slice.owner).collect(),
+            lens: Some(slices.iter().map(Slice::len).collect()),
+            served: self.are_services,
+        }
+    }
+
+    /// The sum of each slice of a bucket that this rank owns, given its term of every gradient.
+    pub fn reduce_scatter(
+        &self,
+        graph: &mut Graph,
+        bucket: &Bucket,
+        grads: &[BlobId],
+    ) -> Result<Vec<BlobId>> {
+        let scatter = ReduceScatter {
+            group: self.group.clone(),
+            tag: Tag { channel: Channel::Gradient, number: bucket.start },
+            partition: self.partition(bucket),
+            code: self.up,
+        };
+        let terms: Vec<_> = self.parameters_in(bucket).map(|parameter| grads[parameter]).collect();
+        Ok(graph.apply_many(scatter, &terms, &self.site_of(bucket))?.into_vec())
+    }
+
+    /// The parameters of a bucket, given the slices of it that this rank owns.
+    pub fn all_gather(
+        &self,
+        graph: &mut Graph,
+        bucket: &Bucket,
+        mine: &[BlobId],
+    ) -> Result<Vec<BlobId>> {
+        let shape = |parameter: usize| self.parameters[parameter].1.shape.clone();
+        let gather = AllGather {
+            group: self.group.clone(),
+            tag: Tag { channel: Channel::Weights, number: bucket.start },
+            partition: self.partition(bucket),
+            code: self.down,
+            dtype: DType::F32,
+            shapes: self.parameters_in(bucket).map(shape).collect(),
+        };
+        Ok(graph.apply_many(gather, mine, &self.site_of(bucket))?.into_vec())
     }
 
     /// Ends a synchronous step, given this rank's term of each gradient. Gives the state that this
     /// rank keeps as an owner.
     pub fn wire(&self, graph: &mut Graph, grads: &[BlobId], sums: &Sums) -> Result<Vec<Piece>> {
-        let job = &self.placement.job;
-        let (mut weights, mut pairs) = (vec![None; self.slices.len()], Vec::new());
-        for (number, slice) in self.slices.iter().enumerate() {
-            if slice.owner != job.me() {
-                weights[number] = Some(self.push_and_pull(graph, grads, number)?);
-                continue;
+        let site = &self.site;
+        let buckets = self.buckets();
+        let mut pairs = Vec::new();
+        for bucket in &buckets {
+            for (slice, total) in self.mine(bucket).zip(self.reduce_scatter(graph, bucket, grads)?)
+            {
+                pairs.extend(self.portion(slice).pairs(graph, total, site)?);
             }
-            let (site, len) = (self.site_of(slice), slice.len());
-            let term = |rank: Rank| {
-                if rank == job.me() {
-                    return flatten(graph, &stretches(slice, grads), &site);
-                }
-                let ty = message_type(self.up, len);
-                let message = receive(graph, ty, routes(number, rank)[0], &site)?;
-                decode(graph, self.up, message, len, &site)
-            };
-            let terms = job.ranks().map(term).collect::<Result<Vec<_>>>()?;
-            let total = graph.apply(Add, &terms, &site)?;
-            pairs.extend(self.portion(slice).pairs(graph, total, &self.site)?);
         }
 
         let step = self.count_steps(graph)?;
         let settings = [self.wire_rate(graph, step, sums)?, step];
-        self.optimizer.wire_clip(graph, &mut pairs, &self.site, |graph, mine| {
+        self.optimizer.wire_clip(graph, &mut pairs, site, |graph, mine| {
             sums.wire(graph, &SumOverRanks::NORM, mine)
         })?;
-        let (mut pairs, mut pieces) = (&pairs[..], Vec::new());
-        for (number, slice) in self.mine() {
-            let own;
-            (own, pairs) = pairs.split_at(slice.pieces.len());
-            let (portion, site) = (self.portion(slice), &self.site);
-            let next = portion.update(graph, self.optimizer, own, settings, site, &mut pieces)?;
-            let message = portion.pack(graph, &next, self.down, site)?;
-            // Each owner begins with its neighbour, so that they do not all crowd one link.
-            for peer in job.ranks().cycle().skip(job.rank() + 1).take(job.size() - 1) {
-                send(graph, message, None, routes(number, peer)[1])?;
+        let mut pairs = &pairs[..];
+        let mut pieces = Vec::new();
+        for bucket in &buckets {
+            let mut mine = Vec::new();
+            for slice in self.mine(bucket) {
+                let own;
+                (own, pairs) = pairs.split_at(slice.pieces.len());
+                let portion = self.portion(slice);
+                let next =
+                    portion.update(graph, self.optimizer, own, settings, site, &mut pieces)?;
+                mine.push(portion.join(graph, &next, site)?);
             }
-            // The owner's replica must be rounded as all the others are.
-            weights[number] =
-                Some(decode(graph, self.down, message, slice.len(), &self.site_of(slice))?);
+            self.update_replica(graph, bucket, &mine)?;
         }
-        self.assemble(graph, &weights.into_iter().flatten().collect::<Vec<_>>())?;
         Ok(pieces)
     }
 
@@ -137,10 +187,22 @@ impl<'a> Owners<'a> {
         let mut pairs: Vec<_> = grads.iter().map(|&grad| (grad, grad)).collect();
         self.optimizer.wire_clip(graph, &mut pairs, &self.site, |_, squares| Ok(squares))?;
         let grads: Vec<_> = pairs.into_iter().map(|(_, grad)| grad).collect();
-        let weights = (0..self.slices.len()).map(|slice| self.push_and_pull(graph, &grads, slice));
-        let weights = weights.collect::<Result<Vec<_>>>()?;
-        self.count_steps(graph)?;
-        self.assemble(graph, &weights)
+        for bucket in self.buckets() {
+            self.reduce_scatter(graph, &bucket, &grads)?;
+            self.update_replica(graph, &bucket, &[])?;
+        }
+        self.count_steps(graph).map(drop)
+    }
+
+    /// Makes the owners' weights of a bucket the next values of the replica's parameters.
+    fn update_replica(&self, graph: &mut Graph, bucket: &Bucket, mine: &[BlobId]) -> Result<()> {
+        let weights = self.all_gather(graph, bucket, mine)?;
+        for (parameter, next) in self.parameters_in(bucket).zip(weights) {
+            // A parameter that no op reads any more is still updated, and saved from its owners.
+            let Some(state) = graph.find(&self.parameters[parameter].0) else { continue };
+            graph.add_update(Update { state, next, required: true })?;
+        }
+        Ok(())
     }
 
     /// A rate that is fed is rank 0's, so that no two owners can take different ones.
@@ -160,28 +222,8 @@ impl<'a> Owners<'a> {
         graph.add_update(Update { state, next, required: true }).map(|()| state)
     }
 
-    /// Sends a slice of the gradients to its owner, and gives the weights that come back.
-    fn push_and_pull(&self, graph: &mut Graph, grads: &[BlobId], number: usize) -> Result<BlobId> {
-        let slice = &self.slices[number];
-        let ([up, down], site, len) =
-            (routes(number, slice.owner), self.site_of(slice), slice.len());
-        match (&stretches(slice, grads)[..], self.up) {
-            ([(grad, range)], None) => send(graph, *grad, Some(range.clone()), up)?,
-            (parts, code) => {
-                // Under another placement the slices have other names, and their residuals start afresh.
-                let (rank, start) = (self.placement.job.rank(), slice.pieces[0].1.start);
-                let residual = format!("{RESIDUAL}{rank}.{}.{start}+{len}", site.path);
-                let values = flatten(graph, parts, &site)?;
-                let message = encode(graph, code, values, &residual, &site)?;
-                send(graph, message, None, up)?;
-            }
-        }
-        let message = receive(graph, message_type(self.down, len), down, &site)?;
-        decode(graph, self.down, message, len, &site)
-    }
-
     fn portion(&self, slice: &Slice) -> Portion {
-        let piece = |(parameter, range): &(usize, std::ops::Range<usize>)| {
+        let piece = |(parameter, range): &(usize, Range<usize>)| {
             let (name, ty) = &self.parameters[*parameter];
             Piece::master(name, ty.shape.dims(0), range.clone())
         };
@@ -205,28 +247,12 @@ impl<'a> Owners<'a> {
         }
         Ok(table)
     }
-
-    /// Makes the slices' weights the next values of the replica's parameters.
-    fn assemble(&self, graph: &mut Graph, weights: &[BlobId]) -> Result<()> {
-        let mut parts = vec![Vec::new(); self.parameters.len()];
-        for (slice, &weights) in self.slices.iter().zip(weights) {
-            let mut end = 0;
-            for (parameter, range) in &slice.pieces {
-                end += range.len();
-                parts[*parameter].push((weights, end - range.len()..end));
-            }
-        }
-        for ((name, ty), parts) in self.parameters.iter().zip(parts) {
-            // A parameter that no op reads any more is still updated, and saved from its owners.
-            let Some(state) = graph.find(name) else { continue };
-            let site = Site { path: name.as_str().into(), ..self.site.clone() };
-            let next = splice(graph, &parts, ty.shape.clone(), &site)?;
-            graph.add_update(Update { state, next, required: true })?;
-        }
-        Ok(())
-    }
 }
 
-fn stretches(slice: &Slice, grads: &[BlobId]) -> Vec<Stretch> {
-    slice.pieces.iter().map(|(parameter, range)| (grads[*parameter], range.clone())).collect()
+/// The names of the states in which a step's two-bit coding keeps what it still owes.
+pub fn residuals(graph: &Graph) -> impl Iterator<Item = String> {
+    let nodes = graph.ops().map(|op| &graph[op]);
+    let names = nodes
+        .filter_map(|node| Some(node.op.downcast::<ReduceScatter>()?.residuals(&node.site.path)));
+    names.flatten().flatten()
 }

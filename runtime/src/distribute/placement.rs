@@ -4,7 +4,7 @@ use purine_core::{Device, Graph, Place, Rank, Result, Share, bail, ensure, passe
 use purine_data::Dataset;
 use serde::{Deserialize, Serialize};
 
-use super::{Parallel, Updates, Worker, places, service};
+use super::{Parallel, Updates, Worker, mesh::Mesh, places, service};
 use crate::Job;
 
 pub const MAX_BATCH: usize = 1 << 40;
@@ -13,7 +13,8 @@ pub const MAX_BATCH: usize = 1 << 40;
 pub struct Placement {
     pub job: Job,
     pub parallel: Parallel,
-    /// In the order of their samples. A model that lies across ranks has one.
+    pub mesh: Mesh,
+    /// In the order of their samples. A pipeline has one, on its first rank.
     pub workers: Vec<Worker>,
     /// Whether the batches are those of a list, rather than of each rank's batch size.
     pub listed: bool,
@@ -32,8 +33,9 @@ pub struct PlacementRequest<'a> {
 }
 
 impl PlacementRequest<'_> {
-    fn spans_ranks(&self) -> Result<bool> {
-        places::spans_ranks(&places::move_layers(self.graph, &self.parallel.places)?, self.job)
+    fn mesh(&self, job: &Job) -> Result<Mesh> {
+        let placed = places::move_layers(self.graph, &self.parallel.places)?;
+        Mesh::new(job, places::stages_of(&placed, job)?, self.parallel.replicas)
     }
 }
 
@@ -62,9 +64,10 @@ impl Placement {
         let checked = || {
             ensure!(batch > 0, "the batch size must be at least 1");
             ensure!(batch <= MAX_BATCH, "the batch size can be at most {MAX_BATCH}");
-            parallel.check()
+            parallel.check()?;
+            request.mesh(job)
         };
-        job.agree(checked())?;
+        let mesh = job.agree(checked())?;
         let batches = apportion(batch, &vec![1.0; devices.len()]);
         let worker = |(&device, batch)| Worker { place: Place { rank: job.me(), device }, batch };
         let workers = devices.iter().zip(batches).map(worker).collect();
@@ -74,18 +77,16 @@ impl Placement {
         let mut placement = Self {
             job: job.clone(),
             parallel: parallel.clone(),
+            mesh,
             listed: !list.is_empty(),
             workers: list,
             fed: job.ranks().filter(|rank| offers[rank.0 as usize].fed).collect(),
         };
-        let settled = request.spans_ranks().and_then(|spans| {
-            if !placement.listed {
-                let replicas = offers.iter().take(if spans { 1 } else { offers.len() });
-                placement.workers = replicas.flat_map(|offer| offer.workers.clone()).collect();
-            }
-            placement.check(spans)
-        });
-        job.agree(settled)?;
+        if !placement.listed {
+            let first_stages = offers.iter().step_by(mesh.stages);
+            placement.workers = first_stages.flat_map(|offer| offer.workers.clone()).collect();
+        }
+        job.agree(placement.check())?;
         if placement.is_asynchronous() && placement.servers().is_empty() {
             service::start(job)?;
         }
@@ -95,11 +96,13 @@ impl Placement {
     /// A job that is not there, in which each rank has `batch` samples on one CPU device.
     pub fn imagined(request: PlacementRequest, batch: usize, ranks: usize) -> Result<Self> {
         let job = Job::imagined(ranks);
+        request.parallel.check()?;
+        let mesh = request.mesh(&job)?;
         let worker = |rank| Worker { place: Place { rank, device: Device::default() }, batch };
-        let (workers, parallel) = (job.ranks().map(worker).collect(), request.parallel.clone());
-        let placement = Self { job, parallel, workers, listed: false, fed: Vec::new() };
-        placement.parallel.check()?;
-        placement.check(request.spans_ranks()?).map(|()| placement)
+        let workers = job.ranks().step_by(mesh.stages).map(worker).collect();
+        let parallel = request.parallel.clone();
+        let placement = Self { job, parallel, mesh, workers, listed: false, fed: Vec::new() };
+        placement.check().map(|()| placement)
     }
 
     /// One device of this process, with no job.
@@ -107,35 +110,45 @@ impl Placement {
         let Parallel { micro_batches, .. } = self.parallel;
         let parallel = Parallel { micro_batches, ..Parallel::default() };
         let workers = vec![Worker { place: device.into(), batch }];
-        Self { job: Job::default(), parallel, workers, listed: false, fed: Vec::new() }
+        let job = Job::default();
+        Self {
+            mesh: Mesh::of_replicas(&job),
+            job,
+            parallel,
+            workers,
+            listed: false,
+            fed: Vec::new(),
+        }
     }
 
-    fn check(&self, spans_ranks: bool) -> Result<()> {
-        let Parallel { owner, updates, wire, two_bit, balance, .. } = self.parallel;
+    fn check(&self) -> Result<()> {
         ensure!(!self.fed.contains(&Rank(0)), "rank 0 must have the data");
         let total = self.workers.iter().fold(0usize, |sum, w| sum.saturating_add(w.batch));
         ensure!((1..=MAX_BATCH).contains(&total), "a global batch of {total} is out of range");
-        for place in self.workers.iter().map(|worker| worker.place).chain(owner) {
+        for place in self.workers.iter().map(|worker| worker.place).chain(self.parallel.owner) {
             places::check_rank(place, &self.job)?;
             if place.rank == self.job.me() {
                 crate::machine::check_device(place.device)?;
             }
         }
-        let for_replicas = [
-            (self.workers.len() > 1 || self.listed, "several devices or a parallel config"),
+        if self.mesh.stages > 1 { self.check_pipeline() } else { Ok(()) }
+    }
+
+    fn check_pipeline(&self) -> Result<()> {
+        let Parallel { owner, updates, wire, two_bit, balance, .. } = self.parallel;
+        let replicas = self.mesh.replicas;
+        let compresses = wire != Default::default() || two_bit.is_some();
+        let unfit = [
+            (self.workers.len() > replicas || self.listed, "several devices or a parallel config"),
             (owner.is_some(), "an owner"),
             (updates != Updates::Synchronous, "asynchronous updates"),
-            (wire != Default::default() || two_bit.is_some(), "compression"),
+            (compresses && replicas == 1, "compression"),
             (balance, "balancing"),
+            (self.job.servers() > 0 && replicas > 1, "servers"),
         ];
-        match for_replicas.iter().find(|(asked, _)| *asked && spans_ranks) {
-            Some((_, what)) => {
-                bail!(
-                    "a model with layers on several ranks has no replicas, so it cannot use {what}"
-                )
-            }
-            None => Ok(()),
-        }
+        let Some((_, what)) = unfit.iter().find(|(asked, _)| *asked) else { return Ok(()) };
+        ensure!(replicas == 1, "the replicas of a pipeline cannot use {what}");
+        bail!("a model with layers on several ranks has no replicas, so it cannot use {what}")
     }
 
     /// The samples of a step, on all ranks together.
@@ -172,9 +185,10 @@ impl Placement {
         places.find(|place| place.rank == rank).unwrap_or_default().device
     }
 
-    /// A rank's micro-batches, device by device. A rank without samples has one that is empty, since
-    /// it still takes part in every sum.
+    /// The micro-batches of a rank's replica, device by device. One without samples has one that is
+    /// empty, since it still takes part in every sum.
     pub fn parts(&self, rank: Rank) -> Vec<Part> {
+        let rank = self.mesh.first_of(rank);
         let (mut parts, mut start) = (Vec::new(), 0);
         for &Worker { place, batch } in &self.workers {
             if place.rank != rank {

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
+use purine_compile::message::{Channel, receive, send};
 use purine_core::{
     BlobId, Context, Graph, Origin, Place, Rank, Result, Rewriter, Update, bail, ensure,
     passes::relocate,
 };
 use purine_ops::pattern::covers;
 
-use super::message::{Channel, receive, send};
+use super::mesh::Mesh;
 use crate::Job;
 
 pub fn check_rank(place: Place, job: &Job) -> Result<()> {
@@ -19,12 +20,14 @@ pub fn check_rank(place: Place, job: &Job) -> Result<()> {
     }
 }
 
-/// Whether some layer of the graph is on another rank than 0.
-pub fn spans_ranks(graph: &Graph, job: &Job) -> Result<bool> {
-    let mut away = graph.blobs().filter(|&blob| graph[blob].place.rank != Rank(0)).peekable();
-    let spans = away.peek().is_some();
-    away.try_for_each(|blob| check_rank(graph[blob].place, job).within(graph.label(blob)))?;
-    Ok(spans)
+/// The number of ranks up to the last that has a layer of the graph. The job must have them all.
+pub fn stages_of(graph: &Graph, job: &Job) -> Result<usize> {
+    let mut last = Rank(0);
+    for blob in graph.blobs() {
+        check_rank(graph[blob].place, job).within(graph.label(blob))?;
+        last = last.max(graph[blob].place.rank);
+    }
+    Ok(last.0 as usize + 1)
 }
 
 /// Moves each layer that a pattern matches; the last match counts. Any other op follows its first
@@ -58,14 +61,13 @@ pub fn on_one_rank(graph: &Graph) -> Result<Graph> {
     relocate(graph, |blob| graph[blob].place.device.into())
 }
 
-/// The ops, inputs, state and outputs of this rank, as a graph of one process. Each edge to or from
-/// another rank becomes a message, and a blob travels to each rank once.
-pub fn localize(graph: &Graph, job: &Job) -> Result<Graph> {
-    let mut cut =
-        Cut { graph, me: job.me(), rewriter: Rewriter::empty(graph), sent: HashMap::new() };
+/// The ops, inputs, state and outputs of this rank's stage, as a graph of one process. Each edge to or
+/// from another stage becomes a message, and a blob travels to each stage once.
+pub fn localize(graph: &Graph, mesh: Mesh) -> Result<Graph> {
+    let me = mesh.stage();
+    let mut cut = Cut { graph, mesh, me, rewriter: Rewriter::empty(graph), sent: HashMap::new() };
     for blob in graph.blobs() {
         let node = &graph[blob];
-        check_rank(node.place, job).within(graph.label(blob))?;
         let (new, ty, place) = (&mut cut.rewriter.new, node.ty.clone(), node.place.device.into());
         let source = match &node.origin {
             Origin::Input(name) if node.place.rank == cut.me => new.input(name, ty, place)?,
@@ -91,7 +93,7 @@ pub fn localize(graph: &Graph, job: &Job) -> Result<Graph> {
         cut.bring(update.next, graph[update.state].place)?;
     }
 
-    let (mut rewriter, here) = (cut.rewriter, |blob: BlobId| graph[blob].place.rank == job.me());
+    let (mut rewriter, here) = (cut.rewriter, |blob: BlobId| graph[blob].place.rank == me);
     for (name, blob) in graph.outputs().iter().filter(|(_, blob)| here(*blob)) {
         rewriter.new.add_output(name, rewriter.get(*blob))?;
     }
@@ -104,6 +106,8 @@ pub fn localize(graph: &Graph, job: &Job) -> Result<Graph> {
 
 struct Cut<'a> {
     graph: &'a Graph,
+    mesh: Mesh,
+    /// This rank's stage.
     me: Rank,
     rewriter: Rewriter<'a>,
     /// The number of each message of the whole job, which every rank counts alike.
@@ -118,7 +122,8 @@ impl Cut<'_> {
         }
         ensure!(number < Channel::CAPACITY, "too many edges cross ranks");
         self.sent.insert((blob, to.rank), number);
-        let route = |peer| Channel::Edge.route(peer, number, number);
+        let mesh = self.mesh;
+        let route = |stage| Channel::Edge.route(mesh.rank(mesh.replica(), stage), number, number);
         if from == self.me {
             let local = self.rewriter.get(blob);
             send(&mut self.rewriter.new, local, None, route(to.rank))?;

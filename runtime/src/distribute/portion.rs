@@ -3,15 +3,15 @@
 
 use std::ops::Range;
 
+use purine_compile::collective::{
+    codec::{Code, encode},
+    splice::{flatten, whole},
+};
 use purine_core::{BlobId, BlobType, Graph, Init, Result, Site, State, Update};
 use purine_ops::optim::{Optimizer, STATE_PREFIX};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    codec::{Code, encode},
-    holdings::Piece,
-    splice::{flatten, whole},
-};
+use super::holdings::Piece;
 
 /// The pieces of weights that make up a slice.
 #[derive(Clone, Serialize, Deserialize)]
@@ -89,6 +89,12 @@ impl Portion {
         Ok(weights)
     }
 
+    /// Values of the pieces, as one vector.
+    pub fn join(&self, graph: &mut Graph, values: &[BlobId], site: &Site) -> Result<BlobId> {
+        let parts = values.iter().map(|&value| whole(graph, value)).collect::<Result<Vec<_>>>()?;
+        flatten(graph, &parts, &self.0[0].site(site))
+    }
+
     /// The message that takes values of the pieces back to a replica.
     pub fn pack(
         &self,
@@ -97,9 +103,7 @@ impl Portion {
         code: Option<Code>,
         site: &Site,
     ) -> Result<BlobId> {
-        let parts = values.iter().map(|&value| whole(graph, value)).collect::<Result<Vec<_>>>()?;
-        let site = self.0[0].site(site);
-        let values = flatten(graph, &parts, &site)?;
-        encode(graph, code, values, "", &site)
+        let values = self.join(graph, values, site)?;
+        encode(graph, code, values, "", &self.0[0].site(site))
     }
 }

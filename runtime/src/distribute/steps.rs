@@ -9,13 +9,12 @@ use std::{
     },
 };
 
+use purine_compile::collective::codec::Code;
 use purine_core::{Graph, Rank, Result, Share, Sizes, Tensor};
 use purine_ops::optim::{Optimizer, RATE};
 
 use super::{
-    Holdings, Local, Placement, STOP,
-    codec::Code,
-    distribute,
+    Holdings, Local, Placement, STOP, distribute,
     owners::routes,
     service::{Letter, Move, SERIES_END, Table, Turn},
 };

@@ -1,14 +1,14 @@
 //! The shapes of the graphs that ranks plan. What they compute is tested through the public API.
 
-use purine_compile::check::check_kernels;
+use purine_compile::{check::check_kernels, collective::codec::Code};
 use purine_core::{BlobType, DType, passes::prune};
 use purine_ops::{
     Builder,
     nn::{self, Layer},
 };
 
-use super::{codec::Code, *};
-use crate::{Job, Model, machine::Machine, model::training_graph, plan::Plan};
+use super::*;
+use crate::{Model, machine::Machine, model::training_graph, plan::Plan};
 
 fn plan(model: &Model, placement: &Placement) -> Plan {
     let data = model.conform(&model.synthetic_data(1).unwrap()).unwrap();
@@ -86,10 +86,8 @@ fn micro_batches_on_one_device_take_turns_in_the_same_memory() {
 fn a_stage_of_a_pipeline_sends_its_next_micro_batch_before_any_gradient_comes_back() {
     let mut model = chain();
     model.parallel.micro_batches = 4;
-    let mut placement = imagined(&model, 1);
     model.parallel.places = vec![("c".into(), "1/cpu:0".parse().unwrap())];
-    placement.job = Job::imagined(2);
-    let plan = plan(&model, &placement);
+    let plan = replica(&model, 2);
 
     let (mut waits, mut free_sends) = (vec![false; plan.nodes.len()], 0);
     for (index, node) in plan.nodes.iter().enumerate() {

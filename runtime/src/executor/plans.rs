@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
-use purine_compile::{Target, compile, message::Message};
-use purine_core::{Graph, Result, Sizes, passes::specialise_with};
+use purine_compile::{
+    Target,
+    collective::{AllGather, is_collective},
+    compile,
+    message::Message,
+};
+use purine_core::{AnyOp, Graph, Result, Sizes, passes::specialise_with};
 
 use super::instance::{Instance, Resources};
 use crate::{Job, machine::Machine, plan::Plan, store::Store};
@@ -37,8 +42,11 @@ struct Kept {
 
 /// The graph at these values of its named sizes.
 pub fn at_sizes(graph: &Graph, sizes: &Sizes) -> Result<Graph> {
-    // The type of what a message brings is no attribute.
+    // The type of what comes from another rank is no attribute.
     specialise_with(graph, sizes, &|op| {
+        if let Some(gather) = op.downcast::<AllGather>() {
+            return Ok(Some(gather.at(sizes)?.into()));
+        }
         op.downcast::<Message>().map(|message| Ok(message.at(sizes)?.into())).transpose()
     })
 }
@@ -56,7 +64,8 @@ pub fn usual_sizes(graph: &Graph, names: &[String], given: &Sizes) -> Result<Siz
 
 impl Plans {
     pub fn new(graph: Graph, machine: &Arc<Machine>, store: &Arc<Store>, seed: u64) -> Self {
-        let has_messages = graph.ops().any(|op| graph[op].op.is::<Message>());
+        let travels = |op: &AnyOp| op.is::<Message>() || is_collective(op);
+        let has_messages = graph.ops().any(|op| travels(&graph[op].op));
         let job = if has_messages { machine.job.clone() } else { Job::default() };
         let resources = Resources::new(machine, store, job, seed);
         Self { graph, kept: Vec::new(), resources, process: std::process::id() }

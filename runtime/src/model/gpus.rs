@@ -28,12 +28,16 @@ impl Model {
     }
 
     fn first_gpu(&self) -> Option<Device> {
-        let (parallel, me) = (&self.parallel, self.machine.job.me());
+        let parallel = &self.parallel;
+        let job = &self.machine.job;
+        let stages = parallel.replicas.and_then(|replicas| job.size().checked_div(replicas));
+        let stage = stages.and_then(|stages| job.rank().checked_rem(stages)).unwrap_or(job.rank());
         let listed = parallel.workers.iter().map(|worker| worker.place).chain(parallel.owner);
+        let listed = listed.filter(|place| place.rank == job.me());
         let layers = parallel.places.iter().map(|&(_, place)| place);
-        let places =
-            listed.chain(layers).chain(self.graph.blobs().map(|blob| self.graph[blob].place));
-        let mine = places.filter(|place| place.rank == me).map(|place| place.device);
+        let layers = layers.chain(self.graph.blobs().map(|blob| self.graph[blob].place));
+        let layers = layers.filter(|place| place.rank.0 as usize == stage);
+        let mine = listed.chain(layers).map(|place| place.device);
         self.devices.iter().copied().chain(mine).find(|&device| gpu::is_gpu(device))
     }
 

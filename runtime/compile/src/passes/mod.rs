@@ -18,7 +18,7 @@ use purine_core::{
 };
 use purine_ops::passes::{decompose, fold_batch_norms, lower, mix_precision, simplify};
 
-use crate::{Target, gpu::is_gpu};
+use crate::{Target, collective, gpu::is_gpu};
 
 /// One step from a graph of ops towards one that can be planned.
 pub struct Pass {
@@ -29,8 +29,9 @@ pub struct Pass {
 }
 
 /// The passes in order.
-pub const PASSES: [Pass; 19] = [
+pub const PASSES: [Pass; 20] = [
     Pass { name: "prune", run: |graph, _| settle(graph) },
+    Pass { name: "collectives", run: |graph, _| collective::lower(graph) },
     Pass { name: "simplify", run: |graph, _| simplify(graph) },
     Pass { name: "fold", run: |graph, _| fold_batch_norms(graph, |place| is_gpu(place.device)) },
     Pass { name: "stage", run: |graph, _| staging::stage_on_host(graph) },

@@ -10,12 +10,12 @@ use std::{
     time::Duration,
 };
 
+use purine_compile::collective::codec::Code;
 use purine_core::{Context, DType, Error, Rank, Result, Tensor, bail, ensure};
 use purine_net::Tag;
 use purine_ops::optim::Optimizer;
 
 use super::{
-    codec::Code,
     holdings::{Piece, floats},
     portion::Portion,
     service::{self, Letter, Move, Rule, Stall, Table, Terms, Turn, payload_tag},

@@ -18,6 +18,7 @@ use std::{
     },
 };
 
+use purine_compile::collective::codec::message_type;
 use purine_core::{Error, Rank, Result, Tensor, ensure, file::Tensors};
 use purine_net::Tag;
 use request::{Exchange, Lengths, Order, Question, REPLY, REQUEST, Request, room};
@@ -28,7 +29,6 @@ pub use stalls::Stall;
 use stalls::Stalls;
 pub use table::Table;
 
-use super::codec::message_type;
 use crate::{Job, job::VERSION, machine::Machine, store::Store};
 
 impl Job {

@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::mpsc::channel};
 
+use purine_compile::collective::codec::Code;
 use purine_core::{
     BlobType, DType, Error, Rank, Result, Tensor,
     file::{Document, Tensors},
@@ -11,11 +12,7 @@ use purine_ops::{optim::Optimizer, registry};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::stalls::Stall;
-use crate::{
-    Job,
-    distribute::{codec::Code, portion::Portion},
-    job::from_net,
-};
+use crate::{Job, distribute::portion::Portion, job::from_net};
 
 /// No route of a graph has a tag as large.
 const SERVICE: u64 = 1 << 62;

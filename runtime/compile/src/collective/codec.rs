@@ -9,30 +9,24 @@ use purine_core::{
 use purine_ops::{Compute, Kernel, Signature, reference::Array};
 use serde::{Deserialize, Serialize};
 
-use super::Wire;
-
 const HEADER: usize = size_of::<f32>();
 /// Values are scaled in pieces of this many, on the stack.
 const PIECE: usize = 512;
 
+/// A format for `f32` values on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
+    /// Half precision, with a unit that suits the largest value.
     F16,
+    /// The upper half of each `f32`, rounded.
     Bf16,
     /// The sender's threshold is the unit.
     TwoBit(f32),
 }
 
 impl Code {
-    pub fn of(wire: Wire) -> Option<Self> {
-        match wire {
-            Wire::F32 => None,
-            Wire::F16 => Some(Self::F16),
-            Wire::BF16 => Some(Self::Bf16),
-        }
-    }
-
+    /// The size of the message for `len` values.
     pub fn bytes(self, len: usize) -> usize {
         HEADER + if let Self::TwoBit(_) = self { len.div_ceil(4) } else { 2 * len }
     }
@@ -77,6 +71,7 @@ impl Code {
         header.copy_from_slice(&unit.to_le_bytes());
     }
 
+    /// The values of a message.
     pub fn decode(self, message: &[u8], out: &mut [f32]) {
         let (header, body) = message.split_at(HEADER);
         let unit: f32 = bytemuck::pod_read_unaligned(header);
@@ -192,6 +187,7 @@ impl Compute for Encode {
     }
 }
 
+/// Input: a message. Output: its values.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Decode {
