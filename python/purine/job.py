@@ -160,6 +160,8 @@ class Parallel:
     """Moves layers, and those after them, to places: `{"nin2": "1/cpu:0"}`."""
     micro_batches: int = 1
     """Cuts each device's batch into parts: to save memory, or with `places` to form a pipeline."""
+    recompute: bool = False
+    """Saves memory by computing most activations again in the backward pass."""
     balance: bool = False
     """Measures each device, and divides the global batch to match."""
     owner: str | None = None

@@ -23,6 +23,7 @@ pub fn keyword(setting: &Setting) -> Option<String> {
         Setting::Named(_) => format!("{name}="),
         Setting::Switch(_, true) => format!("{name}=True"),
         Setting::Switch(_, false) => format!("{name}=False"),
+        Setting::Value(_, value) if value.parse::<usize>().is_ok() => format!("{name}={value}"),
         Setting::Value(_, value) => format!("{name}=\"{value}\""),
     })
 }

@@ -51,6 +51,7 @@ struct Parallel {
     staleness: Option<u64>,
     places: Py<PyDict>,
     micro_batches: usize,
+    recompute: bool,
     sync_batch_norm: bool,
     wire_dtype: String,
     two_bit: Option<f32>,
@@ -291,6 +292,7 @@ impl Model {
             (parallel.balance, parallel.micro_batches) = (given.balance, given.micro_batches);
             (parallel.wire, parallel.two_bit) = (given.wire_dtype.parse()?, given.two_bit);
             parallel.sync_batch_norm = given.sync_batch_norm;
+            parallel.recompute = given.recompute;
             model.parallel = parallel;
             Ok(())
         })

@@ -5,14 +5,11 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use purine_compile::{Target, compile};
-use purine_core::{Device, Error, Graph, Result, ensure};
+use purine_compile::Target;
+use purine_core::{Device, Error, Result, ensure};
 use purine_cpu::{Cpu, Isa, Pool};
 
-use crate::{
-    GpuOptions, Job, gpu,
-    plan::{GpuLane, Plan},
-};
+use crate::{GpuOptions, Job, gpu, plan::GpuLane};
 
 const MAX_THREADS: usize = 1024;
 
@@ -77,13 +74,14 @@ impl Machine {
     /// What its graphs are compiled for.
     pub fn target(&self) -> Target {
         let threads = self.threads.unwrap_or_else(|| self.job.cores().min(MAX_THREADS));
-        Target { threads, gpu: self.gpu, sizes_vary: false }
+        Target { threads, gpu: self.gpu, ..Target::default() }
     }
 
     /// Compiles a graph, and plans it for up to `batch` samples.
-    pub fn plan(&self, graph: &Graph, batch: usize) -> Result<Plan> {
+    #[cfg(test)]
+    pub fn plan(&self, graph: &purine_core::Graph, batch: usize) -> Result<crate::plan::Plan> {
         let target = self.target();
-        Plan::new(compile(graph, &target)?, batch, &target)
+        crate::plan::Plan::new(purine_compile::compile(graph, &target)?, batch, &target)
     }
 
     /// The threads of each of `devices` devices.

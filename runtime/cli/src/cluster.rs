@@ -47,6 +47,9 @@ pub struct Cluster {
     /// Cut each device's batch into N parts: to save memory, or with --place to form a pipeline
     #[arg(long, value_name = "N", help_heading = PARALLELISM, alias = "accumulate", default_value_t = 1)]
     micro_batches: usize,
+    /// Save memory by computing most activations again in the backward pass
+    #[arg(long, help_heading = PARALLELISM)]
+    recompute: bool,
     /// Let batch norm see the global batch, and not only its own replica's samples
     #[arg(long, help_heading = PARALLELISM)]
     sync_bn: bool,
@@ -165,6 +168,7 @@ impl Cluster {
         (parallel.balance, parallel.owner) = (self.balance, self.owner);
         (parallel.places, parallel.micro_batches) = (self.place.clone(), self.micro_batches);
         (parallel.sync_batch_norm, parallel.wire) = (self.sync_bn, self.wire_dtype);
+        parallel.recompute = self.recompute;
         Ok(parallel)
     }
 }

@@ -53,8 +53,12 @@ pub enum Tool {
         /// Show rank 0's part of the training step among N replicas
         #[arg(long, value_name = "N", requires = "train")]
         ranks: Option<usize>,
-        /// Show the graph after a pass: prune, simplify, fold, stage, copies, precision, decompose, lower,
-        /// parts, duplicates, derive, epilogues, recompute, fuse, group, detach, order, commit or streams
+        /// Plan that step to compute most activations again in the backward pass
+        #[arg(long, requires = "train")]
+        recompute: bool,
+        /// Show the graph after a pass: prune, collectives, simplify, fold, stage, copies, precision, decompose,
+        /// lower, parts, duplicates, derive, epilogues, recompute, fuse, rematerialise, group, detach, order,
+        /// commit or streams
         #[arg(long, value_name = "PASS")]
         after: Option<String>,
         /// List what a step launches on a device that need not be present: cpu, or a GPU such as sm_90
@@ -142,6 +146,7 @@ impl Tool {
                 train,
                 optimizer,
                 ranks,
+                recompute,
                 after,
                 target,
                 dtype,
@@ -152,6 +157,7 @@ impl Tool {
             } => {
                 let mut model = sizes.open(&graph)?;
                 model.recipe.batch_size = batch_size.map_or(model.recipe.batch_size, usize::from);
+                model.parallel.recompute = recompute;
                 optimizer.inspect(|&rule| switch_rule(&mut model.recipe.optimizer, rule));
                 let step =
                     ranks.map_or_else(|| model.inspect(train), |n| model.inspect_replica(n))?;

@@ -18,6 +18,8 @@ pub struct Target {
     pub gpu: GpuOptions,
     /// Whether the graph will be planned for other sizes too, which should share a GPU's kernels.
     pub sizes_vary: bool,
+    /// Whether activations are computed again for the backward pass, to save memory.
+    pub recompute: bool,
 }
 
 impl Target {

@@ -16,6 +16,7 @@ mod placement;
 mod places;
 mod portion;
 mod postpone;
+mod remedies;
 pub mod service;
 mod slices;
 mod steps;
@@ -44,6 +45,7 @@ use purine_core::{
     structural::{Constant, Copy},
 };
 use purine_ops::{network::LOSS, optim::Optimizer, registry::register};
+pub use remedies::Trial;
 pub use steps::{Bound, Cue, Steps};
 use sums::{SumOverRanks, Sums, own_term};
 

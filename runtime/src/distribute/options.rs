@@ -34,6 +34,9 @@ pub struct Parallel {
     /// Into how many parts each replica cuts its batch. On one device they take turns, which saves
     /// memory; along a chain of places they form a pipeline.
     pub micro_batches: usize,
+    /// Whether the backward pass computes most activations again, where they would otherwise be kept
+    /// for it. That saves memory and costs at most one more forward pass. The results stay the same.
+    pub recompute: bool,
     /// Whether batch norm sees the whole batch, rather than one replica's or micro-batch's samples.
     pub sync_batch_norm: bool,
     /// How gradients and weights travel between replicas and owners.
@@ -114,6 +117,7 @@ impl Default for Parallel {
             places: Vec::new(),
             replicas: None,
             micro_batches: 1,
+            recompute: false,
             sync_batch_norm: false,
             wire: Wire::default(),
             two_bit: None,

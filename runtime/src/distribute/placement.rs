@@ -107,8 +107,8 @@ impl Placement {
 
     /// One device of this process, with no job.
     pub fn alone(&self, device: Device, batch: usize) -> Self {
-        let Parallel { micro_batches, .. } = self.parallel;
-        let parallel = Parallel { micro_batches, ..Parallel::default() };
+        let Parallel { micro_batches, recompute, .. } = self.parallel;
+        let parallel = Parallel { micro_batches, recompute, ..Parallel::default() };
         let workers = vec![Worker { place: device.into(), batch }];
         let job = Job::default();
         Self {

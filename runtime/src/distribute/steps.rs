@@ -85,6 +85,7 @@ impl Bound {
         let job = placement.job.clone();
         let batch = placement.batch();
         let mut executor = Executor::of(graph, machine, store, seed)?;
+        executor.set_recompute(placement.parallel.recompute);
         match &varying {
             Some(graph) => executor.rehearse(&size_names(graph))?,
             None => executor.select(&Sizes::new(), batch)?,

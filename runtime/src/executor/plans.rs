@@ -29,6 +29,8 @@ pub struct Plans {
     /// The least recently used first. The last is the current one.
     kept: Vec<Kept>,
     pub resources: Resources,
+    /// Whether the plans compute activations again, to save memory.
+    pub recompute: bool,
     /// The process that has the instances' threads. A forked one needs its own.
     process: u32,
 }
@@ -68,7 +70,7 @@ impl Plans {
         let has_messages = graph.ops().any(|op| travels(&graph[op].op));
         let job = if has_messages { machine.job.clone() } else { Job::default() };
         let resources = Resources::new(machine, store, job, seed);
-        Self { graph, kept: Vec::new(), resources, process: std::process::id() }
+        Self { graph, kept: Vec::new(), resources, recompute: false, process: std::process::id() }
     }
 
     /// The current plan's graph, or the one before any pass if there is no plan yet.
@@ -107,7 +109,8 @@ impl Plans {
 
     /// The compiled graph for these sizes, which prepares no kernel.
     pub fn compiled(&self, sizes: &Sizes) -> Result<Graph> {
-        compile(&self.specialised(sizes)?, &self.resources.machine.target())
+        let target = Target { recompute: self.recompute, ..self.resources.machine.target() };
+        compile(&self.specialised(sizes)?, &target)
     }
 
     fn specialised(&self, sizes: &Sizes) -> Result<Graph> {

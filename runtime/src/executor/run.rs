@@ -37,6 +37,11 @@ impl Executor {
         Ok(Self { plans, store: store.clone(), submitted: 0, rehearsal: None })
     }
 
+    /// Chooses whether later plans compute activations again, to save memory.
+    pub fn set_recompute(&mut self, recompute: bool) {
+        self.plans.recompute = recompute;
+    }
+
     /// Gives the store every state that the plans will use, before any sizes are known. Passes add
     /// some, such as the scale of the loss, so the graph is compiled at usual values of these names.
     pub fn rehearse(&mut self, names: &[String]) -> Result<()> {

@@ -13,7 +13,7 @@ use purine_ops::{
 use super::{Model, compare_with_rank_0, share_state};
 use crate::{
     Cancel, Job, Parallel,
-    distribute::{Bound, Cue, Placement, on_one_rank},
+    distribute::{Bound, Cue, Placement, Trial, on_one_rank},
     executor::IN_FLIGHT,
     metric::{Confusion, Head, Measures, Metric, Metrics, Request, Scores, Totals},
 };
@@ -76,7 +76,12 @@ impl Evaluator {
         let unchanged = Augmentation { seed, ..Augmentation::default() };
         let graph = model.loading(&for_inference(&graph)?, &dataset, unchanged, normalization)?;
         placement.resize(placement.batch().min(dataset.len()));
-        let step = Bound::new(&graph, None, &placement, (&model.machine, &model.store), seed)?;
+        let explain = |error| {
+            Trial::new(&graph, None, &placement, &model.machine, dataset.largest_sizes())
+                .explain(error)
+        };
+        let step = Bound::new(&graph, None, &placement, (&model.machine, &model.store), seed)
+            .map_err(explain)?;
         Ok(Self {
             batches: dataset.batches(step.batch()),
             step,

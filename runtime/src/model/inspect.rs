@@ -13,6 +13,7 @@ use crate::{
     GpuOptions,
     distribute::{Placement, distribute, on_one_rank},
     executor::{at_sizes, usual_sizes},
+    plan::Plan,
 };
 
 const MAX_RANKS: usize = 1 << 12;
@@ -94,7 +95,7 @@ impl Model {
 impl<'a> Inspection<'a> {
     fn new(model: &'a Model, graph: Graph, batch: usize, train: bool) -> Self {
         let step = (graph.clone(), batch);
-        let target = model.machine.target();
+        let target = Target { recompute: model.parallel.recompute, ..model.machine.target() };
         Self { model, graph, step, train, target, device: None, sizes: Sizes::new() }
     }
 
@@ -143,6 +144,10 @@ impl<'a> Inspection<'a> {
     pub fn after(mut self, pass: &str) -> Result<Self> {
         self.graph = compile_until(pass, &self.specialised(&self.step.0)?, &self.target)?;
         Ok(self)
+    }
+
+    fn plan(&self, step: &Graph) -> Result<Plan> {
+        Plan::new(compile(step, &self.target)?, self.step.1, &self.target)
     }
 
     fn cost(&self) -> Result<(Graph, StepCost)> {
@@ -244,7 +249,7 @@ impl<'a> Inspection<'a> {
         let step = on_one_rank(&self.specialised(&self.step.0)?)?;
         let [arenas, state] = match self.device {
             Some(Device::Gpu(_)) => return Ok(text),
-            _ => self.model.machine.plan(&step, self.step.1)?.memory().map(describe),
+            _ => self.plan(&step)?.memory().map(describe),
         };
         let occasion = self.occasion(batch)?;
         let purpose = if self.train { "training" } else { "inference" };

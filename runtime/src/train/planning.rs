@@ -1,6 +1,6 @@
 //! Builds and plans the steps of a run.
 
-use purine_core::Result;
+use purine_core::{Error, ErrorKind, Result};
 use purine_data::Dataset;
 use purine_ops::{
     network::LOSS,
@@ -11,7 +11,7 @@ use super::{Event, Fit, norms::Norms, probe::Probe, progress::Progress, start::O
 use crate::{
     Model,
     batch_norm::BatchNorms,
-    distribute::{Bound, Placement},
+    distribute::{Bound, Placement, Trial},
     metric::{Measures, Request},
     model::training_graph,
 };
@@ -83,6 +83,24 @@ pub fn plan_training(
     };
     let norms = orders.norms_every.map(norms).transpose()?;
     Ok(Planned { step, measures, norms })
+}
+
+/// If an error is that the training step does not fit in memory, adds what would make it fit.
+pub fn with_remedies(
+    error: Error,
+    model: &Model,
+    train: &Dataset,
+    progress: &Progress,
+    placement: &Placement,
+) -> Error {
+    if error.kind() != ErrorKind::Memory {
+        return error;
+    }
+    let step = training_graph(model, train, &progress.recipe, &Request::default());
+    let Ok((graph, _)) = step else { return error };
+    let (optimizer, placement) = as_run(train, progress, placement);
+    Trial::new(&graph, Some(&optimizer), &placement, &model.machine, train.largest_sizes())
+        .explain(error)
 }
 
 /// The step that looks for values that are not finite.

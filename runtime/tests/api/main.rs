@@ -17,6 +17,7 @@ mod onnx;
 mod optimizers;
 mod pipelines;
 mod ports;
+mod recompute;
 mod replicas;
 mod reports;
 mod segmentation;

@@ -15,6 +15,7 @@ mod jobs;
 mod launch;
 mod launcher;
 #[cfg(unix)]
+mod memory;
 mod mishaps;
 mod onnx;
 mod roles;

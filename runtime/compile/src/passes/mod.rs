@@ -7,6 +7,7 @@ mod fuse;
 mod grouping;
 mod parts;
 mod recompute;
+mod rematerialise;
 mod staging;
 mod streams;
 mod updates;
@@ -29,7 +30,7 @@ pub struct Pass {
 }
 
 /// The passes in order.
-pub const PASSES: [Pass; 20] = [
+pub const PASSES: [Pass; 21] = [
     Pass { name: "prune", run: |graph, _| settle(graph) },
     Pass { name: "collectives", run: |graph, _| collective::lower(graph) },
     Pass { name: "simplify", run: |graph, _| simplify(graph) },
@@ -45,6 +46,7 @@ pub const PASSES: [Pass; 20] = [
     Pass { name: "epilogues", run: epilogues::attach },
     Pass { name: "recompute", run: |graph, _| recompute::cheap_values(graph) },
     Pass { name: "fuse", run: fuse::fuse_loops },
+    Pass { name: "rematerialise", run: rematerialise::trade_time_for_memory },
     Pass { name: "group", run: grouping::group_updates },
     Pass { name: "detach", run: |graph, _| updates::detach_from_state(graph) },
     Pass { name: "order", run: |graph, _| updates::order(graph) },

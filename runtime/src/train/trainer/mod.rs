@@ -21,7 +21,7 @@ use super::{
     folder::Folder,
     metrics,
     norms::Norms,
-    planning::{Planned, plan_training},
+    planning::{Planned, plan_training, with_remedies},
     progress::{Position, Progress},
     reporter::Reporter,
     start::{Orders, Start},
@@ -77,7 +77,8 @@ impl<'a, 'f> Trainer<'a, 'f> {
             data.validation.as_ref().map(|set| job.shared_if_alike(set)).transpose()?;
         let plan = || {
             average::begin(model, recipe)?;
-            let planned = plan_training(model, &train, &progress, &placement, orders, &request)?;
+            let planned = plan_training(model, &train, &progress, &placement, orders, &request)
+                .map_err(|error| with_remedies(error, model, &train, &progress, &placement))?;
             model.initialise(recipe.seed)?;
             let feeds_rate = orders.is_steered && (job.rank() == 0 || planned.step.is_apart());
             let course = Course::new(&train, &progress, feeds_rate);
@@ -147,7 +148,12 @@ impl<'a, 'f> Trainer<'a, 'f> {
 
     pub fn train(&mut self) -> Result<Summary> {
         // The other ranks hear the cause alone, and add what they know themselves.
-        let result = self.job.together(|| self.train_to_the_end());
+        let result = self.job.together(|| {
+            // Where sizes vary, a step is planned only when its sizes come.
+            self.train_to_the_end().map_err(|error| {
+                with_remedies(error, self.model, &self.conformed, &self.progress, &self.placement)
+            })
+        });
         match &result {
             Ok(Summary { cancelled: true, .. }) => self.write_report("stopped", None),
             Ok(_) => self.write_report("finished", None),

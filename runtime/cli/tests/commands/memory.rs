@@ -1,0 +1,77 @@
+//! A step that does not fit in memory, and the options that its error names.
+
+use std::process::Command;
+
+use purine::{Model, nn};
+use purine_emulator::Emulator;
+
+use crate::sandbox::{Outcome, PURINE_RUN, Running, Sandbox};
+
+const RUN: &str = "deep.purine --benchmark --steps 1 --threads 1";
+
+/// Has a network whose activations take far more memory than its weights, and little time.
+fn sandbox(layers: usize) -> Sandbox {
+    let layer = |net: nn::Sequential, _| net.then(nn::Linear::new(16)).then(nn::Tanh);
+    let net = (0..layers).fold(nn::Sequential::new(), layer).then(nn::Linear::new(2));
+    let sandbox = Sandbox::new();
+    Model::new(&net, &[2]).unwrap().save(sandbox.path("deep.purine")).unwrap();
+    sandbox
+}
+
+/// The options in each of an error's hints.
+fn remedies(failure: &Outcome) -> Vec<String> {
+    let hints = failure.log.split("would fit with ").skip(1);
+    hints.map(|hint| hint.split(", in ").next().unwrap().replace(" and ", " ")).collect()
+}
+
+/// A batch fails, its error names each of the `expected` flags in turn, and the step runs with each.
+fn check_remedies(batch: usize, expected: &[&str], command: impl Fn(&str) -> Command) {
+    let run = |flags: &str| {
+        let batch = if flags.contains("--batch-size") {
+            String::new()
+        } else {
+            format!("--batch-size {batch}")
+        };
+        Running::start(&mut command(&format!("{RUN} {batch} {flags}"))).finish()
+    };
+    let failure = run("").fails(2, &["memory"]);
+    let remedies = remedies(&failure);
+    let flags: Vec<&str> = remedies.iter().filter_map(|flags| flags.split(' ').next()).collect();
+    let mut named = flags.iter();
+    assert!(expected.iter().all(|flag| named.any(|it| it == flag)), "{}", failure.log);
+    for flags in &remedies {
+        run(flags).succeeds();
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn each_option_that_is_named_makes_the_step_fit_on_the_host() {
+    let sandbox = sandbox(60);
+    check_remedies(200_000, &["--recompute", "--micro-batches", "--batch-size"], |arguments| {
+        let mut command = sandbox.command("sh", "-c");
+        command.args(["ulimit -v 800000 && exec \"$@\"", "sh", PURINE_RUN]);
+        command.args(arguments.split_whitespace());
+        command
+    });
+}
+
+#[test]
+fn each_option_that_is_named_makes_the_step_fit_on_a_gpu() {
+    let Some(emulator) = Emulator::find() else { return };
+    let sandbox = sandbox(16);
+    let expected = ["--recompute", "--dtype", "--micro-batches", "--batch-size"];
+    check_remedies(4096, &expected, |arguments| {
+        let mut command = sandbox.command(PURINE_RUN, &format!("{arguments} --gpus 0"));
+        command.envs(emulator.variables()).env("PURINE_EMULATOR_MEMORY", "4");
+        command
+    });
+}
+
+#[test]
+fn no_option_is_named_that_would_not_do() {
+    let sandbox = sandbox(4);
+    let failure = sandbox.run(&format!("{RUN} --batch-size 99999999999")).fails(2, &["of memory"]);
+    let remedies = remedies(&failure);
+    assert!(matches!(&remedies[..], [only] if only.starts_with("--batch-size")), "{remedies:?}");
+}

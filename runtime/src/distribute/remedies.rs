@@ -1,0 +1,257 @@
+//! Finds the settings with which a step that has run out of memory would fit, by planning it with each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use memmap2::MmapMut;
+use purine_compile::{Target, compile, cost::StepCost};
+use purine_core::{
+    DType, Device, Error, ErrorKind, Graph, Hint, Rank, Result, Setting, Sizes, memory,
+};
+use purine_ops::optim::Optimizer;
+
+use super::{Placement, distribute};
+use crate::{
+    executor::at_sizes,
+    gpu,
+    machine::Machine,
+    plan::{Plan, Region},
+};
+
+/// The part of a memory that a step may fill. The program, its data and validation need the rest.
+const USABLE: f64 = 0.9;
+/// Micro-batches are not tried if they would give a step more ops than this.
+const MAX_OPS: usize = 1 << 15;
+
+/// A step as [`Bound::new`](super::Bound::new) is given it, with settings that can be changed.
+#[derive(Clone)]
+pub struct Trial<'a> {
+    graph: &'a Graph,
+    optimizer: Option<&'a Optimizer>,
+    /// The largest value of each named size.
+    sizes: Sizes,
+    placement: Placement,
+    target: Target,
+}
+
+/// A setting that saves memory and keeps the batch.
+#[derive(Clone, Copy)]
+enum Switch {
+    Recompute,
+    Bf16,
+}
+
+/// What a step asks of the memory that it fills the most.
+#[derive(Clone, Copy)]
+struct Demand {
+    bytes: usize,
+    /// Above one, the step does not fit.
+    fullness: f64,
+}
+
+impl Switch {
+    fn setting(self) -> Setting {
+        match self {
+            Self::Recompute => Setting::on("recompute"),
+            Self::Bf16 => Setting::to("dtype", "bf16"),
+        }
+    }
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(
+        graph: &'a Graph,
+        optimizer: Option<&'a Optimizer>,
+        placement: &Placement,
+        machine: &Machine,
+        sizes: Sizes,
+    ) -> Self {
+        let mut target = machine.target();
+        // Timing a GPU's algorithms would keep the user waiting for the error.
+        target.gpu.deterministic = true;
+        Self { graph, optimizer, sizes, placement: placement.clone(), target }
+    }
+
+    /// Gives an error a hint for each way to make this step fit, if its size is the error's cause.
+    pub fn explain(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Memory || self.fit().is_some() {
+            return error;
+        }
+        let Ok(hints) = self.hints() else { return error };
+        // The hints that it has are guesses.
+        let bare = Error::new(ErrorKind::Memory, error.cause());
+        let bare = error.places().iter().rev().fold(bare, Error::within);
+        hints.into_iter().fold(bare, Error::with_hint)
+    }
+
+    fn hints(&self) -> Result<Vec<Hint>> {
+        let switches = self.unused_switches();
+        let mut hints: Vec<Hint> = switches.iter().filter_map(|&one| self.hint(&[one])).collect();
+        if hints.is_empty() && switches.len() > 1 {
+            hints.extend(self.hint(&switches));
+        }
+        if let Some((batch, demand)) = self.largest_batch()? {
+            hints.extend(self.micro_batches_hint(batch));
+            hints.push(self.batch_hint(batch, demand, &[]));
+        } else if hints.is_empty() {
+            let thrifty = self.with(&switches);
+            hints.push(match thrifty.largest_batch()? {
+                Some((batch, demand)) => self.batch_hint(batch, demand, &switches),
+                None => {
+                    let least = memory::describe(thrifty.with_batch(1).count()?.1.bytes);
+                    Hint::new(format!("Even a batch of one sample needs {least}"), [])
+                }
+            });
+        }
+        Ok(hints)
+    }
+
+    fn unused_switches(&self) -> Vec<Switch> {
+        let trains = self.optimizer.is_some();
+        let switches = [
+            (Switch::Recompute, trains && !self.placement.parallel.recompute),
+            (Switch::Bf16, self.target.gpu.dtype == DType::F32),
+        ];
+        let unused = switches.into_iter().filter(|&(_, is_unused)| is_unused);
+        let saves = |&switch: &Switch| match (self.count(), self.with(&[switch]).count()) {
+            (Ok((_, without)), Ok((_, with))) => with.fullness < without.fullness,
+            _ => false,
+        };
+        unused.map(|(switch, _)| switch).filter(saves).collect()
+    }
+
+    fn with(&self, switches: &[Switch]) -> Self {
+        let mut changed = self.clone();
+        for switch in switches {
+            match switch {
+                Switch::Recompute => changed.placement.parallel.recompute = true,
+                Switch::Bf16 => changed.target.gpu.dtype = DType::BF16,
+            }
+        }
+        changed
+    }
+
+    /// The batch size as the user gives it: rank 0's, unless a list has every device's.
+    fn batch(&self) -> usize {
+        let Placement { workers, listed, .. } = &self.placement;
+        let counted = workers.iter().filter(|worker| *listed || worker.place.rank == Rank(0));
+        counted.map(|worker| worker.batch).sum::<usize>().max(1)
+    }
+
+    fn with_batch(&self, batch: usize) -> Self {
+        let ranks = self.placement.batch() as f64 / self.batch() as f64;
+        let mut changed = self.clone();
+        changed.placement.resize((batch as f64 * ranks).round() as usize);
+        changed
+    }
+
+    /// The largest smaller power of two that fits as the batch size.
+    fn largest_batch(&self) -> Result<Option<(usize, Demand)>> {
+        // Memory falls no faster than the batch does.
+        let bound = (self.batch() as f64 / self.count()?.1.fullness) as usize;
+        let powers = (0..=bound.max(1).ilog2()).rev().map(|exponent| 1 << exponent);
+        let mut smaller = powers.filter(|&batch| batch < self.batch());
+        Ok(smaller.find_map(|batch| Some((batch, self.with_batch(batch).fit()?))))
+    }
+
+    fn hint(&self, switches: &[Switch]) -> Option<Hint> {
+        let demand = self.with(switches).fit()?;
+        Some(fits_with("It", switches.iter().map(|switch| switch.setting()).collect(), demand))
+    }
+
+    /// `fitting` is a batch size that fits. Parts of that size need a little more, for their sums.
+    fn micro_batches_hint(&self, fitting: usize) -> Option<Hint> {
+        let fewest = self.placement.parallel.micro_batches * self.batch().div_ceil(fitting);
+        let ops = self.graph.ops().count();
+        let mut counts = [fewest, 2 * fewest].into_iter().filter(|count| count * ops <= MAX_OPS);
+        counts.find_map(|count| {
+            let mut changed = self.clone();
+            changed.placement.parallel.micro_batches = count;
+            changed.placement.parallel.check().ok()?;
+            let setting = Setting::to("micro_batches", &count.to_string());
+            Some(fits_with("It", vec![setting], changed.fit()?))
+        })
+    }
+
+    fn batch_hint(&self, batch: usize, demand: Demand, switches: &[Switch]) -> Hint {
+        let mut settings: Vec<Setting> = switches.iter().map(|switch| switch.setting()).collect();
+        if self.placement.listed {
+            return fits_with(&format!("A smaller batch, of {batch} in all,"), settings, demand);
+        }
+        settings.insert(0, Setting::to("batch_size", &batch.to_string()));
+        fits_with("A smaller batch", settings, demand)
+    }
+
+    /// The compiled step, and the demand of its blobs and its state. It prepares no kernel.
+    fn count(&self) -> Result<(Graph, Demand)> {
+        let local = distribute(self.graph, self.optimizer, &self.placement)?.graph;
+        let local = if self.sizes.is_empty() { local } else { at_sizes(&local, &self.sizes)? };
+        let recompute = self.placement.parallel.recompute;
+        let graph = compile(&local, &Target { recompute, ..self.target })?;
+        let devices: BTreeSet<Device> =
+            graph.blobs().map(|blob| graph[blob].place.device).collect();
+        let count =
+            |device| Ok((device, StepCost::of(&graph, self.placement.batch(), device)?.memory));
+        let needs = devices.into_iter().map(count).collect::<Result<_>>()?;
+        let demand = self.demand(needs)?;
+        Ok((graph, demand))
+    }
+
+    /// The demand of the step's plan, with its kernels' scratch space, if the step can run and fits.
+    fn fit(&self) -> Option<Demand> {
+        let fits = |demand: &Demand| demand.fullness <= 1.0;
+        let (graph, _) = self.count().ok().filter(|(_, demand)| fits(demand))?;
+        let plan = Plan::new(graph, self.placement.batch(), &self.target).ok()?;
+        let mut needs = Vec::new();
+        for region in &plan.regions {
+            match *region {
+                Region::Arena { bytes, device } => needs.push((device, bytes)),
+                Region::State(blob) => {
+                    let bytes = plan.graph[blob].ty.bytes(0).ok()?;
+                    // The host also has a copy of a GPU's state.
+                    let gpu = Some(plan.device_of(region)).filter(|&device| gpu::is_gpu(device));
+                    needs.extend(gpu.into_iter().chain([Device::default()]).map(|it| (it, bytes)));
+                }
+            }
+        }
+        self.demand(needs).ok().filter(fits)
+    }
+
+    fn demand(&self, needs: Vec<(Device, usize)>) -> Result<Demand> {
+        let mut totals: BTreeMap<Device, usize> = BTreeMap::new();
+        for (device, bytes) in needs {
+            let memory = if gpu::is_gpu(device) { device } else { Device::default() };
+            let total = totals.entry(memory).or_default();
+            *total = total.saturating_add(bytes);
+        }
+        let mut fullest = Demand { bytes: 0, fullness: 0.0 };
+        for (device, bytes) in totals {
+            let fullness = bytes as f64 / (USABLE * self.room(device)? as f64);
+            if fullness > fullest.fullness {
+                fullest = Demand { bytes, fullness };
+            }
+        }
+        Ok(fullest)
+    }
+
+    /// The bytes that a step and its state could have on a device.
+    fn room(&self, device: Device) -> Result<usize> {
+        let Some(gpu) = gpu::of(device)? else { return Ok(room_on_host()) };
+        let [free, _] = gpu.memory()?;
+        Ok(free)
+    }
+}
+
+/// The most bytes that the machine has and would grant, which `ulimit -v` may make fewer.
+fn room_on_host() -> usize {
+    let is_granted = |bytes| memory::check(bytes, "").is_ok() && MmapMut::map_anon(bytes).is_ok();
+    let bits = (0..isize::MAX.ilog2()).rev().map(|exponent| 1 << exponent);
+    bits.fold(0, |room, bit| if is_granted(room + bit) { room + bit } else { room })
+}
+
+/// `It would fit with {} and {}, in 1.5 GiB`.
+fn fits_with(subject: &str, settings: Vec<Setting>, demand: Demand) -> Hint {
+    let with = if settings.is_empty() { "" } else { " with " };
+    let blanks = vec!["{}"; settings.len()].join(" and ");
+    let bytes = memory::describe(demand.bytes);
+    Hint::new(format!("{subject} would fit{with}{blanks}, in {bytes}"), settings)
+}
