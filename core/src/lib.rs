@@ -20,6 +20,7 @@ pub mod random;
 mod rewrite;
 mod shape;
 mod size;
+mod spool;
 mod state;
 pub mod structural;
 mod tensor;

@@ -1,11 +1,14 @@
-//! Tensors as users hold them: dense, row-major, in ordinary memory.
+//! Tensors as users hold them: dense and row-major.
 
 use std::{fmt, sync::Arc};
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::{BlobType, Result, Shape, bail, ensure, memory};
+use crate::{BlobType, Result, Shape, bail, ensure, memory, spool::Spool};
+
+/// Smaller tensors are not worth a file.
+const SMALLEST_SPOOLED: usize = 64 << 10;
 
 /// A number type that a [`Tensor`] can hold.
 pub trait Element: bytemuck::Pod + Send + Sync + private::Stored {
@@ -48,6 +51,7 @@ macro_rules! elements {
         #[derive(Clone)]
         pub enum Values {
             $($variant(Vec<$type>),)+
+            Spooled(DType, Arc<Spool>),
         }
 
         impl Values {
@@ -56,27 +60,46 @@ macro_rules! elements {
             }
 
             fn dtype(&self) -> DType {
-                match self { $(Self::$variant(_) => DType::$variant,)+ }
+                match self {
+                    $(Self::$variant(_) => DType::$variant,)+
+                    Self::Spooled(dtype, _) => *dtype,
+                }
             }
 
             fn bytes(&self) -> &[u8] {
-                match self { $(Self::$variant(values) => bytemuck::cast_slice(values),)+ }
+                match self {
+                    $(Self::$variant(values) => bytemuck::cast_slice(values),)+
+                    Self::Spooled(_, spool) => spool.bytes(),
+                }
             }
 
             fn bytes_mut(&mut self) -> &mut [u8] {
-                match self { $(Self::$variant(values) => bytemuck::cast_slice_mut(values),)+ }
+                match self {
+                    $(Self::$variant(values) => bytemuck::cast_slice_mut(values),)+
+                    $(Self::Spooled(DType::$variant, spool) => {
+                        *self = Self::$variant(bytemuck::cast_slice(spool.bytes()).to_vec());
+                        self.bytes_mut()
+                    })+
+                }
             }
 
             fn get(&self, index: usize) -> f64 {
-                match self { $(Self::$variant(values) => $widen(values[index]),)+ }
-            }
-
-            fn fill(&mut self, mut value: impl FnMut(usize) -> f64) {
                 match self {
-                    $(Self::$variant(values) => {
-                        values.iter_mut().enumerate().for_each(|(i, v)| *v = $narrow(value(i)));
+                    $(Self::$variant(values) => $widen(values[index]),)+
+                    $(Self::Spooled(DType::$variant, spool) => {
+                        $widen(bytemuck::cast_slice::<u8, $type>(spool.bytes())[index])
                     })+
                 }
+            }
+
+            fn from_fn(dtype: DType, len: usize, mut value: impl FnMut(usize) -> f64) -> Result<Self> {
+                Ok(match dtype {
+                    $(DType::$variant => {
+                        let mut values = memory::zeros::<$type>(len)?;
+                        values.iter_mut().enumerate().for_each(|(i, v)| *v = $narrow(value(i)));
+                        Self::$variant(values)
+                    })+
+                })
             }
         }
 
@@ -142,9 +165,8 @@ impl Tensor {
 
     /// A tensor whose `i`th value in row-major order is `value(i)`, rounded to `dtype`.
     pub fn from_fn(dtype: DType, dims: &[usize], value: impl FnMut(usize) -> f64) -> Result<Self> {
-        let mut tensor = Self::zeros(dtype, dims)?;
-        Arc::make_mut(&mut tensor.values).fill(value);
-        Ok(tensor)
+        let values = Values::from_fn(dtype, Shape::from(dims).elements(0)?, value)?;
+        Ok(Self { dims: dims.to_vec(), values: Arc::new(values) })
     }
 
     /// The type of the elements.
@@ -195,7 +217,9 @@ impl Tensor {
         if dtype == self.dtype() {
             return Ok(self.clone());
         }
-        Self::from_fn(dtype, &self.dims, |index| self.values.get(index))
+        let cast =
+            self.read(|_| Self::from_fn(dtype, &self.dims, |index| self.values.get(index)))?;
+        Ok(if self.is_spooled() { cast.spooled_if_possible() } else { cast })
     }
 
     /// The same values under other dimensions.
@@ -207,15 +231,47 @@ impl Tensor {
 
     /// Whether no value is NaN or infinite.
     pub fn is_finite(&self) -> bool {
-        match &*self.values {
-            Values::F32(values) => values.iter().fold(true, |all, value| all & value.is_finite()),
-            _ => self.iter().all(f64::is_finite),
-        }
+        self.read(|_| match self.values::<f32>() {
+            Ok(values) => values.iter().fold(true, |all, value| all & value.is_finite()),
+            Err(_) => self.iter().all(f64::is_finite),
+        })
     }
 
     /// The element type and shape together.
     pub fn ty(&self) -> BlobType {
         BlobType::new(self.dtype(), self.dims())
+    }
+}
+
+/// A spooled tensor keeps its values in a temporary file, and otherwise behaves as any other.
+#[doc(hidden)]
+impl Tensor {
+    /// The same values in a temporary file, unless they are few.
+    pub fn spooled(&self) -> Result<Self> {
+        if self.is_spooled() || self.bytes().len() < SMALLEST_SPOOLED {
+            return Ok(self.clone());
+        }
+        let values = Values::Spooled(self.dtype(), Spool::holding(self.bytes())?.into());
+        Ok(Self { dims: self.dims.clone(), values: Arc::new(values) })
+    }
+
+    /// For those who would only like to save memory, and must also work without a temporary folder.
+    pub(crate) fn spooled_if_possible(self) -> Self {
+        self.spooled().unwrap_or(self)
+    }
+
+    /// Whether the values lie in a temporary file.
+    pub fn is_spooled(&self) -> bool {
+        matches!(*self.values, Values::Spooled(..))
+    }
+
+    /// Lends the [`bytes`](Self::bytes). A spooled tensor then gives back the memory that they took.
+    pub fn read<T>(&self, reader: impl FnOnce(&[u8]) -> T) -> T {
+        let result = reader(self.bytes());
+        if let Values::Spooled(_, spool) = &*self.values {
+            spool.evict();
+        }
+        result
     }
 }
 

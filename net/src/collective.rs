@@ -18,6 +18,18 @@ impl Job {
         }
     }
 
+    /// Gives each rank the bytes that `part` makes for it on rank 0, 4 GiB at most. No other rank
+    /// calls that.
+    pub fn scatter(&self, mut part: impl FnMut(usize) -> Vec<u8>) -> Result<Vec<u8>> {
+        if self.rank() > 0 {
+            return self.hear(0, Tag::SCATTER);
+        }
+        for rank in 1..self.size() {
+            self.tell([rank], Tag::SCATTER, part(rank))?;
+        }
+        Ok(part(0))
+    }
+
     /// Gives rank 0 the bytes of every rank, 4 GiB at most from each. The others get an empty list.
     pub fn gather(&self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         match self.rank() {

@@ -13,6 +13,7 @@ impl Tag {
     pub(crate) const GATHER: Self = Self(Self::RESERVED + 2);
     pub(crate) const ALL_GATHER: Self = Self(Self::RESERVED + 3);
     pub(crate) const CLOCK: Self = Self(Self::RESERVED + 4);
+    pub(crate) const SCATTER: Self = Self(Self::RESERVED + 5);
 
     pub(crate) fn is_reserved(self) -> bool {
         self.0 >= Self::RESERVED

@@ -25,6 +25,8 @@ const VERSION: u32 = 2;
 const PREAMBLE: usize = 24;
 /// Tensor data starts at multiples of this, so that it can be mapped and used in place.
 const ALIGNMENT: usize = 64;
+/// The tensors of a larger file are spooled as they are read, so that none need stay in memory.
+const LARGEST_IN_MEMORY: u64 = 16 << 20;
 
 /// Tensors by name.
 pub type Tensors = BTreeMap<String, Tensor>;

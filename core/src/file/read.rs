@@ -11,7 +11,8 @@ use flatbuffers::VerifierOptions;
 use petgraph::{algo::toposort, graph::DiGraph};
 
 use super::{
-    Document, MAGIC, PREAMBLE, Parser, Tensors, VERSION, padding, purine_generated as schema, value,
+    Document, LARGEST_IN_MEMORY, MAGIC, PREAMBLE, Parser, Tensors, VERSION, padding,
+    purine_generated as schema, value,
 };
 use crate::{
     BlobId, BlobType, Context, DType, Dim, Error, Graph, Init, Place, Result, Shape, Site, State,
@@ -29,7 +30,7 @@ impl Document {
         let read = || {
             let file = File::open(path)?;
             let len = file.metadata()?.len();
-            Self::read(&mut BufReader::new(file), len, parse)
+            Self::read(&mut BufReader::new(file), len, len > LARGEST_IN_MEMORY, parse)
         };
         read().within(path.display())
     }
@@ -37,10 +38,10 @@ impl Document {
     /// Reads a file that is already in memory.
     pub fn from_bytes(mut bytes: &[u8], parse: Parser) -> Result<Self> {
         let len = bytes.len() as u64;
-        Self::read(&mut bytes, len, parse)
+        Self::read(&mut bytes, len, false, parse)
     }
 
-    fn read(file: &mut dyn Read, len: u64, parse: Parser) -> Result<Self> {
+    fn read(file: &mut dyn Read, len: u64, spools: bool, parse: Parser) -> Result<Self> {
         let bytes = read_header(file, len)?;
         // Tables may be shared, so a small header can describe a huge one. Ours share none.
         let limits = VerifierOptions {
@@ -56,7 +57,7 @@ impl Document {
                 cause.lines().next().unwrap_or("")
             ))
         })?;
-        let tensors = read_tensors(file, header, (PREAMBLE + bytes.len()) as u64, len)?;
+        let tensors = read_tensors(file, header, (PREAMBLE + bytes.len()) as u64, len, spools)?;
         let graph = wire(header, &tensors, parse)?;
         Ok(Self { graph, tensors, metadata: value::decode_map(header.metadata())? })
     }
@@ -91,6 +92,7 @@ fn read_tensors(
     header: schema::Header,
     start: u64,
     len: u64,
+    spools: bool,
 ) -> Result<Tensors> {
     let (mut tensors, mut position) = (Tensors::new(), start);
     for entry in header.tensors() {
@@ -107,6 +109,7 @@ fn read_tensors(
         file.read_exact(tensor.bytes_mut())?;
         let whole = crc32fast::hash(tensor.bytes()) == entry.crc32() && gap.iter().all(|&b| b == 0);
         ensure!(whole, "the file is corrupt: `{name}` fails its checksum");
+        let tensor = if spools { tensor.spooled_if_possible() } else { tensor };
         ensure!(tensors.insert(name.into(), tensor).is_none(), "two tensors are named `{name}`");
     }
     ensure!(position == len, "the file is corrupt: {} bytes follow its end", len - position);

@@ -153,3 +153,45 @@ fn safetensors_read_back_and_a_cut_file_is_refused() {
     std::fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
     assert!(safetensors::load(&path).unwrap_err().to_string().contains("cut short"));
 }
+
+#[test]
+fn the_library_reads_our_safetensors() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("w.safetensors");
+    let tensors = Tensors::from([
+        ("bytes".into(), Tensor::new(&[3], vec![1u8, 2, 3]).unwrap()),
+        ("count".into(), Tensor::scalar(7i64)),
+        ("weight".into(), Tensor::new(&[2, 1], vec![1f32, -2.0]).unwrap()),
+    ]);
+    safetensors::save(&path, &tensors, [("note".into(), "text".into())].into()).unwrap();
+    let bytes = std::fs::read(&path).unwrap();
+    let theirs = ::safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    for (name, tensor) in &tensors {
+        let view = theirs.tensor(name).unwrap();
+        assert_eq!((view.shape(), view.data()), (tensor.dims(), tensor.bytes()));
+    }
+}
+
+#[test]
+fn the_tensors_of_a_large_file_are_spooled_and_outlast_changes_to_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("large");
+    let mut large = Tensor::zeros(crate::DType::F32, &[LARGEST_IN_MEMORY as usize / 4]).unwrap();
+    large.bytes_mut()[4..8].copy_from_slice(&1.5f32.to_le_bytes());
+    let tensors = Tensors::from([("w".into(), large)]);
+    Document { tensors: tensors.clone(), ..Document::default() }.save(&path).unwrap();
+    let from_document = Document::load(&path, parse).unwrap().tensors;
+    safetensors::save(&path, &from_document, Default::default()).unwrap();
+    let (from_safetensors, _) = safetensors::load(&path).unwrap();
+    std::fs::write(&path, "something else").unwrap();
+
+    for mut loaded in [from_document, from_safetensors] {
+        assert_eq!(loaded, tensors);
+        let tensor = loaded.get_mut("w").unwrap();
+        assert!(tensor.is_spooled());
+        let before = tensor.clone();
+        tensor.bytes_mut()[..4].copy_from_slice(&2f32.to_le_bytes());
+        assert_eq!(tensor.iter().take(2).collect::<Vec<_>>(), [2.0, 1.5]);
+        assert_eq!(before.iter().take(2).collect::<Vec<_>>(), [0.0, 1.5]);
+    }
+}

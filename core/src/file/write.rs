@@ -66,7 +66,7 @@ impl Document {
         let tensors = tensors.iter().map(|(name, tensor)| {
             let (name, (dtype, shape)) =
                 (Some(builder.create_string(name)), ty(builder, &tensor.ty()));
-            let crc32 = crc32fast::hash(tensor.bytes());
+            let crc32 = tensor.read(crc32fast::hash);
             schema::Tensor::create(builder, &schema::TensorArgs { name, dtype, shape, crc32 })
         });
         let tensors: Vec<_> = tensors.collect();
@@ -143,7 +143,7 @@ pub(super) fn write_file(out: &mut dyn Write, header: &[u8], tensors: &Tensors) 
     for tensor in tensors.values() {
         let padding = padding(position);
         out.write_all(padding)?;
-        out.write_all(tensor.bytes())?;
+        tensor.read(|bytes| out.write_all(bytes))?;
         position += (padding.len() + tensor.bytes().len()) as u64;
     }
     Ok(())
