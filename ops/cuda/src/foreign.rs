@@ -55,7 +55,11 @@ pub trait Declaration: Sized {
 }
 
 macro_rules! declarations {
-    () => {};
+    () => {
+        impl<Status> Declaration for unsafe fn() -> Status {
+            type Foreign = unsafe extern "C" fn() -> u32;
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<Status, $first, $($rest),*> Declaration for unsafe fn($first, $($rest),*) -> Status {
             type Foreign = unsafe extern "C" fn($first, $($rest),*) -> u32;
@@ -116,6 +120,15 @@ libraries! {
         4004 => (ErrorKind::Memory, "the GPU is out of memory".into()),
         _ => (ErrorKind::Failed, "see cudnnStatus_t".into()),
     };
+    nccl, "NCCL", |status| {
+        let cause = match status {
+            1 => "a call to CUDA failed",
+            2 => "a call to the system or the network failed",
+            6 => "another rank has ended, or cannot be reached",
+            _ => "see ncclResult_t",
+        };
+        (ErrorKind::Failed, nccls_words().unwrap_or_else(|| cause.into()))
+    };
 }
 
 fn cublas_status(status: u32) -> (ErrorKind, String) {
@@ -134,4 +147,16 @@ fn drivers_words(status: u32) -> Option<String> {
         std::mem::transmute::<usize, Describe>(address)(status, &mut text);
         (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into())
     }
+}
+
+/// What NCCL last warned of, if anything.
+fn nccls_words() -> Option<String> {
+    type LastError = unsafe extern "C" fn(*mut std::ffi::c_void) -> *const std::ffi::c_char;
+    let address = nccl::LIBRARY.symbol("ncclGetLastError").ok()?;
+    // SAFETY: that is the function's type. It needs no communicator, and gives a static string.
+    let text = unsafe {
+        let text = std::mem::transmute::<usize, LastError>(address)(std::ptr::null_mut());
+        CStr::from_ptr(text.as_ref()?)
+    };
+    Some(text.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
 }

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex, OnceLock},
 };
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUstream};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstream, CUuuid};
 
 use crate::{
     Error, Result, Stream, blas, context::Current, cudnn, hardware::Hardware, launch::Loaded,
@@ -23,6 +23,8 @@ pub enum Role {
     Update,
     /// Copies from other GPUs.
     Peer,
+    /// NCCL's kernels, which wait for other ranks.
+    Collective,
     /// Copies from the host.
     Upload,
     /// Copies to the host.
@@ -31,7 +33,7 @@ pub enum Role {
     Chores,
 }
 
-const ROLES: usize = 6;
+const ROLES: usize = 7;
 
 /// A GPU's primary context, which other libraries in the process share. It stays open to the end.
 pub struct Gpu {
@@ -113,7 +115,8 @@ impl Gpu {
         };
         let mut streams = [ptr::null_mut(); ROLES];
         for (role, slot) in streams.iter_mut().enumerate() {
-            *slot = stream(if role == Role::Update as usize { highest } else { lowest })?;
+            let is_urgent = [Role::Update as usize, Role::Collective as usize].contains(&role);
+            *slot = stream(if is_urgent { highest } else { lowest })?;
         }
         Ok(Self {
             index,
@@ -145,6 +148,14 @@ impl Gpu {
     /// Its model.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// What tells it from every other GPU, in any process.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let mut uuid = CUuuid { bytes: [0; 16] };
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver::cuDeviceGetUuid_v2(&mut uuid, self.device)) }?;
+        Ok(bytemuck::cast(uuid.bytes))
     }
 
     /// Its compute capability, such as 90 for an H100.

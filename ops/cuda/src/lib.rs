@@ -1,5 +1,5 @@
-//! Primitives on NVIDIA GPUs: their memory and streams, cuBLAS, cuDNN, and kernels that NVRTC compiles
-//! on first use. [`Device`] is the back end. Nothing here knows about ops or graphs.
+//! Primitives on NVIDIA GPUs: their memory and streams, cuBLAS, cuDNN, NCCL, and kernels that NVRTC
+//! compiles on first use. [`Device`] is the back end. Nothing here knows about ops or graphs.
 //!
 //! The libraries are loaded when a GPU is first asked for, so the same build runs without them.
 //! Work on a [`Stream`] is only queued: whoever queues it keeps its memory alive until it is done.
@@ -26,6 +26,7 @@ mod locate;
 mod loops;
 mod lt;
 mod memory;
+pub mod nccl;
 mod notice;
 mod replay;
 mod resources;

@@ -21,6 +21,9 @@ const TURING: u32 = 75;
 const FIRST_CUDNN_TO_NEED_TURING: usize = 91100;
 const CUDNN_BEFORE_TURING: &str = "\"nvidia-cudnn-cu12<9.11\"";
 
+/// NCCL 2.18, whose communicators take the configuration as it is declared.
+pub const OLDEST_NCCL: i32 = 21800;
+
 /// Starts the driver, and gives the newest CUDA that both it and Purine can use.
 pub fn driver() -> Result<i32> {
     static DRIVER: OnceLock<Result<i32>> = OnceLock::new();
@@ -165,6 +168,30 @@ pub fn cudnn_for(capability: u32) -> Result<usize> {
     Ok(version)
 }
 
+/// Loads NCCL, and gives its version, such as 22707.
+pub fn nccl() -> Result<i32> {
+    static NCCL: OnceLock<Result<i32>> = OnceLock::new();
+    let load = || {
+        if !cfg!(target_os = "linux") {
+            return Err(Error::unavailable("NCCL exists only for Linux"));
+        }
+        let cuda = if has_gpu_before_turing() { OLDEST_CUDA } else { driver()? };
+        let advice = install(&format!("-U nvidia-nccl-cu{cuda}"));
+        if open(&foreign::nccl::LIBRARY, &["libnccl.so.2".into()]).is_none() {
+            return Err(Error::unavailable(format_args!("NCCL is not installed. {advice}")));
+        }
+        let mut version = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(nccl::ncclGetVersion(&mut version)) }?;
+        if version < OLDEST_NCCL {
+            let oldest = dotted(OLDEST_NCCL as usize);
+            return Err(Error::unavailable(format_args!("NCCL is older than {oldest}. {advice}")));
+        }
+        Ok(version)
+    };
+    NCCL.get_or_init(load).clone()
+}
+
 /// Each library's name, and what was found of it or else what to do. Without a GPU, none is needed,
 /// so only an NVRTC that was found is listed.
 pub fn libraries() -> Vec<(&'static str, Result<String>)> {
@@ -181,11 +208,19 @@ pub fn libraries() -> Vec<(&'static str, Result<String>)> {
         ("NVRTC", compiler),
         ("cuBLAS", cublas().map(|major| major.to_string())),
         ("cuDNN", cudnn_for(capability).map(dotted)),
+        ("NCCL", describe_nccl()),
     ]
 }
 
-fn dotted(cudnn: usize) -> String {
-    format!("{}.{}.{}", cudnn / 10_000, cudnn / 100 % 100, cudnn % 100)
+fn describe_nccl() -> Result<String> {
+    let version = dotted(nccl()? as usize);
+    self_test::start_nccl()?;
+    Ok(format!("{version}, which starts on GPU 0"))
+}
+
+/// A version of cuDNN or NCCL, as people write it.
+fn dotted(version: usize) -> String {
+    format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
 }
 
 /// That of the oldest GPU which this process can see.

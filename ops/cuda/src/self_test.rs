@@ -1,8 +1,18 @@
 //! Shows that a GPU can be used, by taking a small kernel all the way from its text to its result.
 
-use std::ptr;
+use std::{
+    ptr,
+    time::{Duration, Instant},
+};
 
-use crate::{Error, Gpu, Memory, Result, Role, compile::compile_text};
+use crate::{
+    Error, Gpu, Memory, Result, Role,
+    compile::compile_text,
+    nccl::{Communicator, Membership, UniqueId},
+};
+
+/// How long NCCL may take to start for one rank.
+const NCCL_PATIENCE: Duration = Duration::from_secs(30);
 
 const KERNEL: &str =
     "extern \"C\" __global__ void roots(float *x) { x[threadIdx.x] = sqrtf(x[threadIdx.x]); }";
@@ -10,6 +20,17 @@ const KERNEL: &str =
 /// Compiles a small kernel, whatever the cache holds.
 pub(crate) fn compile(capability: u32) -> Result<Vec<u8>> {
     compile_text("self_test.cu", KERNEL, capability)
+}
+
+/// Connects a communicator of one rank, on the first GPU.
+pub(crate) fn start_nccl() -> Result<()> {
+    let membership = Membership { id: UniqueId::new()?, gpu: Gpu::get(0)?, rank: 0, size: 1 };
+    let start = Instant::now();
+    let cause_to_abort = move || {
+        let is_late = start.elapsed() > NCCL_PATIENCE;
+        is_late.then(|| format!("NCCL did not start within {NCCL_PATIENCE:?}"))
+    };
+    Communicator::new(membership, cause_to_abort)?.connect()
 }
 
 impl Gpu {

@@ -1,5 +1,5 @@
-//! The declarations through which we call cuBLASLt are those of NVIDIA's headers. Each is written
-//! out as a C++ assertion, which `g++` checks.
+//! The declarations through which we call cuBLASLt and NCCL are those of NVIDIA's headers. Each is
+//! written out as a C++ assertion, which `g++` checks.
 
 use std::{
     env,
@@ -9,12 +9,27 @@ use std::{
     process::{Command, Stdio},
 };
 
-use cudarc::{cublas::sys::cublasOperation_t, cublaslt::sys::*};
+use cudarc::{
+    cublas::sys::cublasOperation_t,
+    cublaslt::sys::{CUstream_st, *},
+    nccl::sys::*,
+};
+use purine_cuda::nccl::CONFIG;
 
-/// Lists the folders that hold `cublasLt.h` and what it includes.
+/// Lists the folders that hold `cublasLt.h`, `nccl.h` and what they include.
 const HEADERS: &str = "PURINE_TEST_CUDA_HEADERS";
 
-const SOURCES: [&str; 3] = [
+const PREAMBLE: &str = "\
+#include <cublasLt.h>
+#include <limits.h>
+#include <nccl.h>
+#include <type_traits>
+constexpr ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
+";
+
+const SOURCES: [&str; 5] = [
+    include_str!("../src/nccl/handle.rs"),
+    include_str!("../src/nccl/call.rs"),
     include_str!("../src/lt/mod.rs"),
     include_str!("../src/lt/descriptors.rs"),
     include_str!("../src/lt/matmul.rs"),
@@ -45,11 +60,13 @@ macro_rules! foreign {
 }
 
 foreign! {
-    renamed: c_void = "void", i32 = "int", i64 = "int64_t", u64 = "uint64_t", usize = "size_t";
+    renamed: c_void = "void", i32 = "int", i64 = "int64_t", u64 = "uint64_t", usize = "size_t",
+        std::ffi::c_char = "char", cudarc::nccl::sys::CUstream_st = "CUstream_st";
     same: CUstream_st, cublasComputeType_t, cublasLtContext, cublasLtMatmulAlgo_t,
         cublasLtMatmulDescAttributes_t, cublasLtMatmulDescOpaque_t, cublasLtMatmulHeuristicResult_t,
         cublasLtMatmulPreferenceAttributes_t, cublasLtMatmulPreferenceOpaque_t,
-        cublasLtMatrixLayoutAttribute_t, cublasLtMatrixLayoutOpaque_t, cublasStatus_t, cudaDataType_t
+        cublasLtMatrixLayoutAttribute_t, cublasLtMatrixLayoutOpaque_t, cublasStatus_t, cudaDataType_t,
+        ncclComm, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId
 }
 
 macro_rules! signatures {
@@ -110,6 +127,57 @@ macro_rules! layouts {
 
 /// What must hold in C++.
 fn claims() -> Vec<String> {
+    [cublas_lt_claims(), nccl_claims()].concat()
+}
+
+fn nccl_claims() -> Vec<String> {
+    let functions = functions!(
+        ncclGetVersion(_),
+        ncclGetLastError(_),
+        ncclGetUniqueId(_),
+        ncclCommInitRankConfig(_, _, _, _, _),
+        ncclCommGetAsyncError(_, _),
+        ncclCommAbort(_),
+        ncclGroupStart(),
+        ncclGroupEnd(),
+        ncclAllReduce(_, _, _, _, _, _, _),
+        ncclReduceScatter(_, _, _, _, _, _, _),
+        ncclAllGather(_, _, _, _, _, _),
+        ncclReduce(_, _, _, _, _, _, _, _),
+        ncclBroadcast(_, _, _, _, _, _, _)
+    );
+    let constants = constants! {
+        ncclResult_t: ncclSuccess ncclUnhandledCudaError ncclSystemError ncclRemoteError ncclInProgress;
+        ncclDataType_t: ncclUint8 ncclInt64 ncclFloat16 ncclBfloat16 ncclFloat32 ncclFloat64;
+        ncclRedOp_t: ncclSum;
+    };
+    let layouts = layouts! { ncclUniqueId: internal; };
+    [&functions[..], &constants, &layouts, &nccl_config_claims()].concat()
+}
+
+/// Each release may add fields to the configuration, and reads only as many bytes as it is given.
+fn nccl_config_claims() -> Vec<String> {
+    let mut claims = vec![format!("sizeof(ncclConfig_t) >= {}", CONFIG.size)];
+    macro_rules! fields {
+        ($($field:ident)+) => {$(claims.push(format!(
+            "offsetof(ncclConfig_t, {0}) == {1} && sizeof(initial.{0}) == {2}",
+            stringify!($field),
+            offset_of!(ncclConfig_t, $field),
+            size_of_val(&CONFIG.$field)
+        ));)+};
+    }
+    fields!(size magic version blocking cgaClusterSize minCTAs maxCTAs netName splitShare);
+    macro_rules! left_alone {
+        ($($field:ident)+) => {
+            $(claims.push(format!("initial.{} == {}", stringify!($field), CONFIG.$field));)+
+        };
+    }
+    left_alone!(magic cgaClusterSize minCTAs maxCTAs splitShare);
+    claims.push(format!("NCCL_VERSION(2, 18, 0) == {}", CONFIG.version));
+    claims
+}
+
+fn cublas_lt_claims() -> Vec<String> {
     let functions = functions!(
         cublasLtGetVersion(),
         cublasLtCreate(_),
@@ -158,8 +226,9 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 fn every_function_and_constant_that_is_used_is_among_the_claims() {
     let claims = claims().join(" ");
     let is_foreign = |word: &&str| {
-        ["cublasLt", "CUBLAS", "CUDA_"].iter().any(|start| word.starts_with(start))
-            && !word.ends_with("_t")
+        let is_nccls = word.strip_prefix("nccl").is_some_and(|rest| !rest.is_empty());
+        let is_lts = ["cublasLt", "CUBLAS", "CUDA_"].iter().any(|start| word.starts_with(start));
+        (is_nccls || is_lts) && !word.ends_with("_t")
     };
     for used in SOURCES.into_iter().flat_map(words).filter(is_foreign) {
         assert!(words(&claims).any(|claimed| claimed == used), "{used} is not checked");
@@ -169,13 +238,10 @@ fn every_function_and_constant_that_is_used_is_among_the_claims() {
 #[test]
 fn nvidias_headers_agree_with_our_declarations() {
     let Some(folders) = env::var_os(HEADERS) else {
-        _ = writeln!(
-            std::io::stderr(),
-            "skipped checking cuBLASLt's headers: {HEADERS} is not set"
-        );
+        _ = writeln!(std::io::stderr(), "skipped checking NVIDIA's headers: {HEADERS} is not set");
         return;
     };
-    let mut source = String::from("#include <cublasLt.h>\n#include <type_traits>\n");
+    let mut source = String::from(PREAMBLE);
     source.extend(claims().iter().map(|claim| format!("static_assert({claim}, \"{claim}\");\n")));
     let mut compiler = Command::new("g++");
     compiler.args(["-std=c++17", "-fsyntax-only", "-xc++", "-"]).stdin(Stdio::piped());

@@ -53,6 +53,7 @@ impl Emulator {
             "cublasLt.so.12",
             "cublasLt.so.13",
             "cudnn.so.9",
+            "nccl.so.2",
         ] {
             // It fails only if the link is there already.
             let _ = std::os::unix::fs::symlink(

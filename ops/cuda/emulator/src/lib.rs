@@ -1,5 +1,5 @@
-//! Stands in for the CUDA driver, NVRTC, cuBLAS, cuBLASLt and cuDNN, underneath the unchanged back end. It is
-//! for tests alone, and shows whether calls and kernels are right, never how fast they are.
+//! Stands in for the CUDA driver, NVRTC, cuBLAS, cuBLASLt, cuDNN and NCCL, underneath the unchanged back end.
+//! It is for tests alone, and shows whether calls and kernels are right, never how fast they are.
 //!
 //! - Kernels are the real sources, compiled by `g++` with a check on every load and store.
 //! - Nothing runs until the host waits. Streams then take turns in a seeded random order, as do the
@@ -30,6 +30,8 @@
 //! | `LT_VERSION` | 130000 | Its version |
 //! | `GEMM_DELAY` | 0 | The milliseconds that each product of plain cuBLAS waits |
 //! | `GEMM_FACTOR` | 1 | What each such product is wrongly multiplied by |
+//! | `NCCL` | 22707 | Its version |
+//! | `NCCL_FAULT` | | `refusing` to start, `silent` as it starts, `wrong` in its sums, `breaking` after ten groups, or `swapping` the calls of each group |
 //! | `NO_BUILTINS` | | With 1, NVRTC fails as it does without `libnvrtc-builtins` |
 //! | `IGNORE_WAITS` | | `A,B`: stream A no longer waits for the events of stream B |
 //! | `LOG` | | A file that gets a line for each call and task of interest |
@@ -68,6 +70,7 @@ mod emulated {
     pub mod machine;
     pub mod memory;
     pub mod module;
+    pub mod nccl;
     pub mod numbers;
     pub mod nvrtc;
     #[cfg(test)]

@@ -45,6 +45,8 @@ pub type Point = (usize, u64);
 pub enum Task {
     Work(Work),
     Wait(Point),
+    /// Holds its stream until something outside this process has happened.
+    Until(Box<dyn Fn() -> bool + Send>),
     Stamp(Arc<OnceLock<Instant>>),
 }
 
@@ -205,18 +207,19 @@ impl Machine {
         self.streams[stream].done >= count
     }
 
-    /// Takes the next task. There is one, since a wait can only be for tasks that came before it.
-    fn next(&mut self) -> (usize, Task) {
+    /// Takes the next task, unless all wait for another process.
+    fn next(&mut self) -> Option<(usize, Task)> {
         if self.rng.u8(..32) == 0 {
             self.streams.iter_mut().for_each(|stream| stream.luck = self.rng.u32(..));
         }
         let can_run = |&stream: &usize| match self.streams[stream].tasks.front() {
             Some(Task::Wait(point)) => self.reached(*point),
+            Some(Task::Until(has_happened)) => has_happened(),
             task => task.is_some(),
         };
-        let stream = (0..self.streams.len()).filter(can_run).max_by_key(|&s| self.streams[s].luck);
-        let stream = stream.expect("some stream can run");
-        (stream, self.streams[stream].tasks.pop_front().unwrap())
+        let stream =
+            (0..self.streams.len()).filter(can_run).max_by_key(|&s| self.streams[s].luck)?;
+        Some((stream, self.streams[stream].tasks.pop_front().unwrap()))
     }
 }
 
@@ -228,11 +231,16 @@ pub fn run_until(point: Point) -> Outcome {
         std::thread::sleep(Duration::from_micros(300));
     }
     loop {
-        let (_alone, mut locked) = (RUNNING.lock().unwrap(), machine());
+        let alone = RUNNING.lock().unwrap();
+        let mut locked = machine();
         if locked.reached(point) {
             return locked.health(locked.streams[point.0].device);
         }
-        let (stream, task) = locked.next();
+        let Some((stream, task)) = locked.next() else {
+            drop((locked, alone));
+            std::thread::sleep(Duration::from_millis(1));
+            continue;
+        };
         let (device, mut rng) = (locked.streams[stream].device, locked.rng.fork());
         let (view, healthy) = (View::new(&locked, device), locked.health(device).is_ok());
         drop(locked);
@@ -245,7 +253,7 @@ pub fn run_until(point: Point) -> Outcome {
                 }
             }
             Task::Stamp(time) => _ = time.set(Instant::now()),
-            Task::Work(_) | Task::Wait(_) => {}
+            Task::Work(_) | Task::Wait(_) | Task::Until(_) => {}
         }
         machine().streams[stream].done += 1;
     }

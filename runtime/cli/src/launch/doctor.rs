@@ -22,7 +22,7 @@ pub struct Options {
 pub fn this_machine() -> Vec<Finding> {
     let judge = |(name, found): (String, Result<String>)| match found {
         Ok(text) => Finding::new(&name, Verdict::Fine, text),
-        Err(why) if name == "GPU" || name == "cuDNN" => {
+        Err(why) if ["GPU", "cuDNN", "NCCL"].contains(&&*name) => {
             Finding::new(&name, Verdict::Note, why.to_string())
         }
         Err(why) => Finding::new(&name, Verdict::Fault, why.to_string()),

@@ -14,7 +14,7 @@ use std::{
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdevice_attribute::*, CUfunction, CUmodule,
-    CUresult, CUresult::*, CUstream,
+    CUresult, CUresult::*, CUstream, CUuuid,
 };
 
 use crate::{
@@ -94,6 +94,11 @@ export! {
     fn cuDeviceGetName(to: *mut c_char, len: c_int, handle: CUdevice) {
         let name = c"emulated GPU".to_bytes_with_nul();
         device(handle).map(|_| to.copy_from(name.as_ptr().cast(), name.len().min(len as usize)))
+    }
+
+    // Processes that use the same number share a GPU.
+    fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, handle: CUdevice) {
+        device(handle).map(|device| (*uuid).bytes = [device as c_char; 16])
     }
 
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, handle: CUdevice) {
