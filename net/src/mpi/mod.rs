@@ -5,7 +5,9 @@ mod greeting;
 mod library;
 mod link;
 mod locate;
+mod naps;
 mod pump;
+mod saturation;
 
 use std::ffi::c_int;
 use std::sync::Arc;

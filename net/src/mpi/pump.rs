@@ -1,8 +1,9 @@
 //! Frames over MPI, which offers nothing to sleep on: the thread polls, and naps in between.
 //!
 //! A frame's header travels as one MPI message, the envelope. A small payload rides inside it; a
-//! large one follows on its own, straight between the callers' buffers. Sends are confirmed by the
-//! receiver, so the window bounds what is in flight even where MPI would take everything at once.
+//! large one follows on its own, straight between the callers' buffers. The receiver confirms each
+//! envelope, so the window bounds what is in flight even where MPI would take everything at once.
+//! A payload is not confirmed, since UCX would then copy it, and send it 8 KiB at a time.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
@@ -12,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use super::library::{Mpi, Request};
 use super::link::{Flight, Link};
+use super::naps::{self, Situation};
+use super::saturation::Saturation;
 use super::{ENVELOPE, PAYLOAD, Shared};
 use crate::protocol::frame::{HEADER, Header};
 use crate::protocol::{GRACE, MAX_CAUSE};
@@ -21,13 +24,6 @@ use crate::{Error, Result, Tag};
 const ENCLOSED: usize = MAX_CAUSE;
 /// Envelopes opened, or probes repeated, before the thread looks for something to send.
 const TURN: usize = 64;
-
-/// Naps grow with the time since a message last moved: the first is short, for a quick answer.
-const SHORTEST_NAP: Duration = Duration::from_micros(100);
-/// Longer ones would leave a link idle in the middle of a message.
-const BUSY_NAP: Duration = Duration::from_millis(1);
-/// With nothing under way they grow on, since each waking takes time from a kernel.
-const LONGEST_NAP: Duration = Duration::from_millis(5);
 
 /// Over UCX's TCP, MPICH's `MPI_Finalize` flushes each link, and then stops answering. If a rank
 /// that still polls answers a flush early, its own is never answered. So all stop polling first.
@@ -46,7 +42,7 @@ pub(super) fn serve(mpi: Mpi, shared: &Shared) -> Result<()> {
         links,
         envelope,
         opening: None,
-        idle_probe: BUSY_NAP,
+        idle_probe: Duration::from_millis(1),
     });
     match pump.run() {
         Ok(()) => {
@@ -72,6 +68,7 @@ impl Pump<'_> {
     fn run(&mut self) -> Result<()> {
         let Shared { endpoint, protocol, pulse } = self.shared;
         let mut last_move = Instant::now();
+        let mut saturation = Saturation::new();
         loop {
             pulse.store(true, Ordering::Relaxed);
             protocol.lock().take_requests()?;
@@ -86,12 +83,12 @@ impl Pump<'_> {
             if moved {
                 last_move = Instant::now();
             } else if protocol.lock().may_sleep() {
-                let quiet = last_move.elapsed();
-                let longest = match self.links.iter().all(Link::is_settled) {
-                    true => (quiet / 2).clamp(BUSY_NAP, LONGEST_NAP),
-                    false => BUSY_NAP,
+                let situation = Situation {
+                    quiet: last_move.elapsed(),
+                    saturated: saturation.lasted(),
+                    is_under_way: !self.links.iter().all(Link::is_settled),
                 };
-                thread::park_timeout(quiet.clamp(SHORTEST_NAP, longest));
+                thread::park_timeout(situation.nap());
             }
         }
     }
@@ -119,8 +116,8 @@ impl Pump<'_> {
                 let request = unsafe { self.mpi.send(bytes, to, tag, confirmed) };
                 request.map_err(|error| self.shared.lost(to, &error))
             };
-            let mut requests = vec![send(&envelope[..], ENVELOPE, is_data && apart.is_none())?];
-            requests.extend(apart.map(|payload| send(payload, PAYLOAD, true)).transpose()?);
+            let mut requests = vec![send(&envelope[..], ENVELOPE, is_data)?];
+            requests.extend(apart.map(|payload| send(payload, PAYLOAD, false)).transpose()?);
             link.in_flight += frame.len();
             let _envelope = ManuallyDrop::into_inner(envelope);
             link.flights.push_back(Flight { frame, _envelope, requests });
@@ -274,7 +271,7 @@ impl Pump<'_> {
             {
                 break;
             }
-            thread::sleep(SHORTEST_NAP);
+            thread::sleep(naps::SHORTEST);
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ impl Pace {
 
     /// The size of a frame: small on slow links, and larger where calls would cost more than delay.
     pub fn frame(&self) -> usize {
-        (self.window / 8).clamp(SMALLEST_FRAME, MAX_FRAME)
+        (self.window / 4).clamp(SMALLEST_FRAME, MAX_FRAME)
     }
 }
 
