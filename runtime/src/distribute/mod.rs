@@ -114,7 +114,8 @@ pub fn distribute<'a>(
         return Ok(Local { graph: local, holdings, owners: None });
     };
 
-    if placement.parallel.micro_batches == 1 {
+    // Postponing keeps activations that both of these options are meant to free.
+    if placement.parallel.micro_batches == 1 && !placement.parallel.recompute {
         local = postpone::postpone_first_gradients(&local, &gradients(&local))?;
     }
     // Of a gradient that is the same everywhere, the first replica speaks for all.
