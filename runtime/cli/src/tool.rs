@@ -70,6 +70,9 @@ pub enum Tool {
         /// Print a step's launches, bytes moved, FLOPs and memory as JSON instead
         #[arg(long, conflicts_with_all = ["dot", "after"])]
         json: bool,
+        /// Print the plan's nodes and edges as lines of JSON instead, for bench/simulation.py
+        #[arg(long, hide = true, conflicts_with_all = ["dot", "after", "json", "target"])]
+        nodes: bool,
         /// The batch to plan memory for [default: the recipe's]
         #[arg(long, value_name = "N")]
         batch_size: Option<std::num::NonZeroUsize>,
@@ -151,6 +154,7 @@ impl Tool {
                 target,
                 dtype,
                 json,
+                nodes,
                 batch_size,
                 size,
                 sizes,
@@ -171,6 +175,7 @@ impl Tool {
                 print(&match (dot, json) {
                     (true, _) => step.dot(),
                     (_, true) => step.json()?,
+                    _ if nodes => step.nodes()?,
                     _ if is_moved && after.is_none() => step.launches()?,
                     _ => step.table()?,
                 })

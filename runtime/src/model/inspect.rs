@@ -198,6 +198,13 @@ impl<'a> Inspection<'a> {
         ))
     }
 
+    /// The nodes and edges of the step's plan, for the project's own simulation. The format may change.
+    #[doc(hidden)]
+    pub fn nodes(&self) -> Result<String> {
+        let step = on_one_rank(&self.specialised(&self.step.0)?)?;
+        super::nodes::json_lines(&self.plan(&step)?)
+    }
+
     /// The bi-graph, for Graphviz.
     pub fn dot(&self) -> String {
         dot::render(&self.graph)

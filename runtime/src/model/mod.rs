@@ -10,6 +10,7 @@ mod inspect;
 mod intake;
 mod layers;
 mod masks;
+mod nodes;
 mod ports;
 mod predictor;
 mod ranks;
