@@ -127,6 +127,7 @@ pub const FAMILIES: &[(&str, Wire)] = families!(
     batched,
     border,
     broadcast,
+    collective,
     condition,
     conv,
     convert,

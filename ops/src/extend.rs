@@ -1,6 +1,6 @@
 //! Lets a pass wire ops with the functions that users wire them with.
 
-use purine_core::{AnyOp, BlobId, Graph, Result, Site};
+use purine_core::{AnyOp, BlobId, BlobType, Graph, Result, Site};
 
 use crate::{Blob, Builder};
 
@@ -11,15 +11,28 @@ pub(crate) fn extend<const N: usize>(
     site: &Site,
     wire: impl FnOnce(&[Blob; N]) -> Result<Blob>,
 ) -> Result<BlobId> {
+    let one = |blobs: &[Blob]| Ok(vec![wire(&std::array::from_fn(|index| blobs[index].clone()))?]);
+    Ok(extend_many(graph, &inputs, site, one)?[0])
+}
+
+/// As [`extend`], from any number of blobs to any number.
+pub(crate) fn extend_many(
+    graph: &mut Graph,
+    inputs: &[BlobId],
+    site: &Site,
+    wire: impl FnOnce(&[Blob]) -> Result<Vec<Blob>>,
+) -> Result<Vec<BlobId>> {
     let builder = Builder::default();
     builder.forget_lines();
-    let stand_in =
-        |index: usize| builder.input_of(&index.to_string(), graph[inputs[index]].ty.clone());
-    let output = wire(&std::array::from_fn(stand_in))?.id()?;
+    let stand_in = |(index, ty): (usize, BlobType)| builder.input_of(&index.to_string(), ty);
+    let stand_ins: Vec<Blob> = graph.types(inputs).into_iter().enumerate().map(stand_in).collect();
+    let outputs = wire(&stand_ins)?;
     let mut body = builder.edit(std::mem::take);
-    body.add_output("0", output)?;
+    for (index, output) in outputs.iter().enumerate() {
+        body.add_output(&index.to_string(), output.id()?)?;
+    }
     let apply = |graph: &mut Graph, op: &AnyOp, inputs: &[BlobId]| {
         graph.apply_many(op.clone(), inputs, site)
     };
-    Ok(graph.inline(&body, &inputs, apply)?[0])
+    Ok(graph.inline(&body, inputs, apply)?.into_vec())
 }

@@ -18,6 +18,7 @@ pub mod pattern;
 mod recipe;
 pub mod reference;
 pub mod registry;
+pub mod rows;
 pub mod zoo;
 
 pub use builder::{Blob, Builder};

@@ -18,6 +18,12 @@ impl BatchNorms {
         Ok(Self(norms.collect()))
     }
 
+    /// Fails if a step that is wired by hand would give one of them a [lone value](Self::lone_value).
+    pub fn check(&self, samples: usize, sizes: &Sizes) -> Result<()> {
+        let Some(refusal) = self.lone_value(samples, sizes) else { return Ok(()) };
+        Err(refusal.followed_by(". Feed a larger batch, or compile the step for inference"))
+    }
+
     /// An error about the first that has one value in each channel when it sees this many samples
     /// of these sizes. That value is its own mean, so nothing of it would be left.
     pub fn lone_value(&self, samples: usize, sizes: &Sizes) -> Option<Error> {

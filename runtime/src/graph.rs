@@ -1,6 +1,7 @@
 //! The lower level of the API: a graph wired by hand, and the steps compiled from it.
 
 use std::{
+    collections::BTreeSet,
     ops::Deref,
     sync::{
         Arc,
@@ -8,7 +9,11 @@ use std::{
     },
 };
 
-use purine_core::{Result, Sizes, State, Update, autodiff, bail, file::Tensors, passes::prune};
+use purine_core::{
+    Place, Result, Sizes, State, Update, autodiff, bail,
+    file::Tensors,
+    passes::{prune, relocate},
+};
 use purine_interchange::weights::fitted;
 use purine_ops::{
     Blob, Builder,
@@ -19,12 +24,16 @@ use purine_ops::{
 use crate::{
     Job, Step,
     batch_norm::{BatchNorms, without_idle_applications},
-    distribute::{Holdings, Mesh, localize, outline, register_ops, stages_of},
+    distribute::{Holdings, Mesh, localize, outline, register_ops, replica_of, stages_of},
     machine::Machine,
+    step::{Placed, Replicated, SharedVersions},
     store::Store,
 };
 
 static STEPS_COMPILED: AtomicU64 = AtomicU64::new(0);
+
+/// Gives the graph that a step runs, for training or for inference.
+type Mode = fn(&purine_core::Graph) -> Result<purine_core::Graph>;
 
 /// A graph under construction, with the values of its state. It derefs to its [`Builder`].
 ///
@@ -48,6 +57,8 @@ pub struct Graph {
     pub(crate) store: Arc<Store>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) seed: u64,
+    replicates: bool,
+    shared_versions: SharedVersions,
 }
 
 impl Graph {
@@ -71,11 +82,20 @@ impl Graph {
         Ok(Self { machine: Arc::new(self.machine.with_gpu_options(options)?), ..self })
     }
 
-    /// Lets the graph lie across the ranks of a job. Nothing is replicated: each op runs on the one
-    /// place that it was wired [`on`](Builder::on). Every rank wires the same graph, compiles and runs
-    /// the same steps, feeds its own inputs and gets its own outputs.
+    /// Lets the graph lie across the ranks of a job. Each op runs on the one place that it was wired
+    /// [`on`](Builder::on), unless steps are [replicated](Self::replicate). Every rank wires the same
+    /// graph, compiles and runs the same steps, feeds its own inputs and gets its own outputs.
     pub fn job(self, job: &Job) -> Self {
         Self { machine: Arc::new(self.machine.with_job(job)), ..self }
+    }
+
+    /// Makes the steps that this handle compiles data-parallel. Each rank of the job feeds samples of
+    /// its own, and a step does what one process would with those of all ranks, in their order.
+    ///
+    /// An output with a batch dimension has this rank's samples, and any other is that of the whole
+    /// batch. State that may differ between the ranks, as at the start, becomes rank 0's.
+    pub fn replicate(self, replicate: bool) -> Self {
+        Self { replicates: replicate, ..self }
     }
 
     /// Wires the gradient of a scalar with respect to each of `targets`.
@@ -106,36 +126,63 @@ impl Graph {
         if let Some(at_any_batch) = batch_norms.lone_value(2, &Sizes::new()) {
             return Err(at_any_batch);
         }
-        Ok(self.step(&graph, |graph| Ok(graph.clone()))?.with_batch_norms(batch_norms))
+        self.step(&graph, |graph| Ok(graph.clone()), batch_norms)
     }
 
     /// Compiles a step that changes no state, with no dropout and with batch norm's running statistics.
     /// Random ops draw anew in each run, without changing what training will draw.
     pub fn compile_inference(&self, outputs: &[(&str, &Blob)]) -> Result<Step> {
-        self.step(&with_roots(self, outputs, &[])?, for_inference)
+        self.step(&with_roots(self, outputs, &[])?, for_inference, BatchNorms::default())
     }
 
     fn step(
         &self,
         graph: &purine_core::Graph,
-        mode: fn(&purine_core::Graph) -> Result<purine_core::Graph>,
+        mode: Mode,
+        batch_norms: BatchNorms,
     ) -> Result<Step> {
         let job = &self.machine.job;
-        let compile = |step: &_| Step::new(graph, step, &self.machine, &self.store, self.seed);
         if job.size() == 1 {
-            return compile(&mode(graph)?);
+            let step = Placed::new(graph, &mode(graph)?, &self.machine, &self.store, self.seed)?;
+            return Ok(Step::placed(step.with_batch_norms(batch_norms)));
         }
         job.together(|| {
-            job.compare("the graph", || Some(outline(graph)))?;
+            job.compare("the step", || Some(vec![format!("replicate = {}", self.replicates)]))?;
+            job.compare("the graph", || Some(self.outline(graph)))?;
             register_ops()?;
-            let local = job.agree(mode(graph).and_then(|step| {
-                let step = prune(&step)?;
-                stages_of(&step, job)?;
-                localize(&step, Mesh::of_stages(job))
-            }))?;
             let number = job.broadcast(|| Ok(STEPS_COMPILED.fetch_add(1, Relaxed)))?;
-            Ok(job.agree(compile(&local))?.shared_as(number))
+            Ok(if self.replicates {
+                let step = job.agree(self.replica(graph, mode))?.with_batch_norms(batch_norms);
+                Step::replicated(step.shared_as(number, &self.shared_versions))
+            } else {
+                let step = job.agree(self.own_part(graph, mode))?.with_batch_norms(batch_norms);
+                Step::placed(step.shared_as(number))
+            })
         })
+    }
+
+    /// What the ranks must agree on. Replicas may be on different devices.
+    fn outline(&self, graph: &purine_core::Graph) -> Vec<String> {
+        let anywhere =
+            |blob: purine_core::BlobId| Place { rank: graph[blob].place.rank, ..Place::default() };
+        let moved = self.replicates.then(|| relocate(graph, anywhere)).and_then(Result::ok);
+        let mut lines = outline(moved.as_ref().unwrap_or(graph));
+        let updated = BTreeSet::from_iter(graph.updates().iter().map(|it| graph.label(it.state)));
+        lines.extend(updated.iter().map(|name| format!("an update of `{name}`")));
+        lines
+    }
+
+    fn own_part(&self, graph: &purine_core::Graph, mode: Mode) -> Result<Placed> {
+        let job = &self.machine.job;
+        let step = prune(&mode(graph)?)?;
+        stages_of(&step, job)?;
+        let local = localize(&step, Mesh::of_stages(job))?;
+        Placed::new(graph, &local, &self.machine, &self.store, self.seed)
+    }
+
+    fn replica(&self, graph: &purine_core::Graph, mode: Mode) -> Result<Replicated> {
+        let step = prune(&mode(graph)?)?;
+        Replicated::new(graph, step, replica_of, (&self.machine, &self.store), self.seed)
     }
 
     /// Gives another learning rate to all steps with updates of this optimiser, from their next run

@@ -77,6 +77,7 @@ pub mod ops {
         attention::{AttentionOptions, scaled_dot_product_attention},
         batched::matmul,
         broadcast::{eq, ge, gt, le, lt, masked_fill, ne, r#where},
+        collective::{all_gather, all_reduce, reduce_scatter},
         conv::{ConvOptions, conv_transpose2d, conv2d},
         convert::{arange, arange_sized, cast},
         criteria::{

@@ -11,7 +11,7 @@ pub use copies::insert_copies;
 pub use prune::prune;
 pub use relocate::relocate;
 pub use specialise::{specialise, specialise_with};
-pub use split::{Part, Statistics, batching, split_batch};
+pub use split::{Part, batching};
 pub use stagger::stagger;
 
 #[cfg(test)]

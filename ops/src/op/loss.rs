@@ -1,13 +1,15 @@
 //! Losses and accuracy. Each is a sum over the batch divided by a count.
 
 use purine_core::{
-    Backward, Batching, BlobType, DType, Dim, Op, Result, Shape, arity, bail, ensure,
+    Backward, Batching, BlobType, DType, Dim, Op, Result, Shape, Size, arity, bail, ensure,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
     arithmetic::{Count, sum},
+    batched::matmul,
     convert::{arange_sized, cast},
+    permute::transpose,
     pointwise::map,
     reduce::{argmax, sum_over},
     shape::{squeeze, unsqueeze},
@@ -54,7 +56,6 @@ fn classes(inputs: &[BlobType]) -> Result<Dim> {
         bail!("the logits must be [batch, classes], not {}", logits.shape);
     };
     labels.expect("the labels", &BlobType::new(DType::I64, [rows]))?;
-    ensure!(!classes.has_batch(), "the classes cannot be the samples of the batch");
     Ok(classes)
 }
 
@@ -71,7 +72,11 @@ impl Labels {
     /// A label that is no class, and is not `ignore`, ends the run.
     fn new(logits: &Blob, labels: &Blob, ignore: Option<i64>) -> Result<Self> {
         let count = logits.dim(1)?;
-        let refusal = format!("label {{}} is out of range: there are {count} classes, from 0");
+        let refusal = if count.has_batch() {
+            "label {} is out of range: the classes are the samples of the batch, from 0".into()
+        } else {
+            format!("label {{}} is out of range: there are {count} classes, from 0")
+        };
         let labels = unsqueeze(labels, 1);
         let counted = counted(&labels, ignore);
         let end = size_value(logits.builder(), count, DType::I64);
@@ -332,14 +337,20 @@ impl Composite for TopK {
 
 pub(crate) fn case(case: &mut Case) -> Blob {
     let classes = case.width();
-    let labels = case.labels(classes);
-    match case.size(0..=1) {
+    match case.size(0..=2) {
+        2 => {
+            let [queries, keys] = [(); 2].map(|()| case.batch_of(&[classes]));
+            let matches = arange_sized(&case.g, Size::batch());
+            cross_entropy(&(matmul(&queries, &transpose(&keys, 0, 1)) / classes as f64), &matches)
+        }
         0 => {
+            let labels = case.labels(classes);
             let shape = [Dim::BATCH, case.varying(classes)];
             cross_entropy(&case.input(shape), &labels)
         }
         _ => {
             case.differentiable = false;
+            let labels = case.labels(classes);
             let tied =
                 case.fed("tied", BlobType::f32(Shape::batch_of(&[classes])), |u| (u * 4.0).floor());
             accuracy(&tied, &labels, case.size(1..=5))

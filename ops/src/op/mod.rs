@@ -7,6 +7,7 @@ pub mod attention;
 pub mod batched;
 pub(crate) mod border;
 pub mod broadcast;
+pub mod collective;
 pub mod condition;
 pub mod conv;
 pub mod convert;
@@ -48,7 +49,7 @@ mod sparse;
 pub mod standardize;
 pub mod statistics;
 pub mod structural;
-mod take;
+pub(crate) mod take;
 pub mod update;
 pub mod volume;
 
@@ -82,6 +83,9 @@ pub(crate) fn built_in() -> Vec<Entry> {
         composite::<arithmetic::Sum>(),
         composite::<arithmetic::WeightedSum>(),
         composite::<border::Pad>(),
+        composite::<collective::AllGather>(),
+        composite::<collective::AllReduce>(),
+        composite::<collective::ReduceScatter>(),
         composite::<condition::ByMode>(),
         composite::<condition::RequireSize>(),
         composite::<linear::BiasAdd>(),

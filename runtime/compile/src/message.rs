@@ -32,6 +32,10 @@ pub enum Channel {
     Weights,
     /// A gradient, to the weights' owner.
     Gradient,
+    /// Samples for an op that needs the whole batch.
+    Rows,
+    /// A segment of a collective that a user has wired.
+    Wired,
 }
 
 impl Channel {
@@ -56,9 +60,11 @@ impl Route {
     pub fn priority(&self, step: usize) -> u64 {
         let class = match self.channel {
             Channel::Sum | Channel::Samples => self.channel as u64,
-            Channel::Edge | Channel::Weights | Channel::Gradient => {
-                Channel::Edge as u64 + step as u64
-            }
+            Channel::Edge
+            | Channel::Weights
+            | Channel::Gradient
+            | Channel::Rows
+            | Channel::Wired => Channel::Edge as u64 + step as u64,
         };
         class.wrapping_mul(Channel::CAPACITY as u64) | u64::from(self.order)
     }

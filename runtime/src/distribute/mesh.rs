@@ -72,6 +72,11 @@ impl Mesh {
         Rank(rank.0 - self.stage_of(rank).0)
     }
 
+    /// The mesh as another stage of this replica sees it.
+    pub fn at_stage(&self, stage: Rank) -> Self {
+        Self { me: self.rank(self.replica(), stage), ..*self }
+    }
+
     pub fn group(&self, axis: Axis) -> Group {
         let stage = |stage| self.rank(self.replica(), Rank(stage as u32));
         let ranks = match axis {
@@ -93,8 +98,8 @@ fn misfit(ranks: usize, stages: usize, replicas: usize) -> Error {
         "for {replicas} × {model}, the job must have {needed} ranks, but it has {ranks}"
     ));
     if ranks.is_multiple_of(stages) {
-        return error
-            .hint("It has room for {}", [Setting::to("replicas", &(ranks / stages).to_string())]);
+        let advice = format!("To use them all, set {{}} to {}", ranks / stages);
+        return error.hint(advice, [Setting::named("replicas")]);
     }
     error.followed_by(format_args!(", which is no multiple of {stages}"))
 }

@@ -17,8 +17,10 @@ mod places;
 mod portion;
 mod postpone;
 mod remedies;
+mod replica;
 pub mod service;
 mod slices;
+mod split;
 mod steps;
 mod sums;
 mod terms;
@@ -41,11 +43,13 @@ use purine_compile::{
 };
 use purine_core::{
     BlobId, BlobType, Graph, Place, Rank, Result, Shape, Site, Update,
-    passes::{Part, Statistics, prune, relocate, split_batch, stagger},
+    passes::{prune, relocate},
     structural::{Constant, Copy},
 };
 use purine_ops::{network::LOSS, optim::Optimizer, registry::register};
 pub use remedies::Trial;
+pub use replica::replica_of;
+use split::split;
 pub use steps::{Bound, Cue, Steps};
 use sums::{SumOverRanks, Sums, own_term};
 
@@ -241,35 +245,6 @@ pub fn at_home(graph: &Graph, home: Place) -> Result<Graph> {
     relocate(graph, |blob| {
         Some(graph[blob].place).filter(|&p| p != Place::default()).unwrap_or(home)
     })
-}
-
-/// Divides a rank's samples among its devices and micro-batches. `shared` says whether other ranks
-/// add their terms to its sums.
-fn split(graph: &Graph, placement: &Placement, rank: Rank, shared: bool) -> Result<Graph> {
-    let (mut parts, home) = (placement.parts(rank), Place::from(placement.home_of(rank)));
-    let mut numbers = HashMap::new();
-    for device in parts.chunk_by(|a, b| a.place == b.place) {
-        numbers.extend(device.iter().enumerate().map(|(number, part)| (part.share, number)));
-    }
-    // A lone replica keeps the places of its layers.
-    if parts.iter().all(|part| part.place == Some(home)) {
-        parts.iter_mut().for_each(|part| part.place = None);
-    }
-    if !shared
-        && matches!(parts[..], [Part { share, place: None }] if share.len == placement.batch())
-    {
-        return Ok(graph.clone());
-    }
-    let statistics =
-        if placement.parallel.sync_batch_norm { Statistics::Global } else { Statistics::PerPart };
-    let mut split = split_batch(graph, &parts, statistics, shared.then_some(SumOverRanks::of))?;
-    if shared && crate::executor::is_named(graph) {
-        split = terms::sum_at_fixed_sizes(&split, graph.node_count())?;
-    }
-    match numbers.values().any(|&number| number > 0) {
-        true => stagger(&prune(&split)?, |share| numbers.get(&share).copied()),
-        false => Ok(split),
-    }
 }
 
 fn add_stop_flag(graph: &mut Graph, site: &Site) -> Result<()> {

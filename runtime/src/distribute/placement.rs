@@ -105,6 +105,19 @@ impl Placement {
         placement.check().map(|()| placement)
     }
 
+    /// Each rank of a job has so many samples, and batch norm sees them all.
+    pub fn of_batches(job: &Job, batches: &[usize]) -> Self {
+        let worker = |(rank, &batch)| Worker { place: Place { rank, ..Place::default() }, batch };
+        Self {
+            job: job.clone(),
+            parallel: Parallel { sync_batch_norm: true, ..Parallel::default() },
+            mesh: Mesh::of_replicas(job),
+            workers: job.ranks().zip(batches).map(worker).collect(),
+            listed: false,
+            fed: Vec::new(),
+        }
+    }
+
     /// One device of this process, with no job.
     pub fn alone(&self, device: Device, batch: usize) -> Self {
         let Parallel { micro_batches, recompute, .. } = self.parallel;

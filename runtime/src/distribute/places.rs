@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use purine_compile::message::{Channel, receive, send};
+use purine_compile::{
+    collective::spread,
+    message::{Channel, receive, send},
+};
 use purine_core::{
     BlobId, Context, Graph, Origin, Place, Rank, Result, Rewriter, Update, bail, ensure,
     passes::relocate,
@@ -65,6 +68,7 @@ pub fn on_one_rank(graph: &Graph) -> Result<Graph> {
 /// from another stage becomes a message, and a blob travels to each stage once.
 pub fn localize(graph: &Graph, mesh: Mesh) -> Result<Graph> {
     let me = mesh.stage();
+    let graph = &spread(graph, |stage| mesh.rank(mesh.replica(), stage))?;
     let mut cut = Cut { graph, mesh, me, rewriter: Rewriter::empty(graph), sent: HashMap::new() };
     for blob in graph.blobs() {
         let node = &graph[blob];

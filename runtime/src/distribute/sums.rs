@@ -77,6 +77,27 @@ pub fn own_term(graph: &mut Graph, blob: BlobId) -> Result<Option<BlobId>> {
     terms.map(|terms| graph.apply(node.op, &terms, &node.site)).transpose()
 }
 
+/// The graph with one sum over the ranks wherever several were added up, as for the gradient of a
+/// weight that is used twice. All ranks must have the same ops in the same order.
+pub fn merge_sums(graph: &Graph) -> Result<Graph> {
+    let sums = graph.ops().filter_map(|op| graph[op].op.downcast::<SumOverRanks>());
+    let mut number = sums.map(|sum| sum.number).max().unwrap_or(0);
+    let mut rewriter = Rewriter::new(graph)?;
+    for op in graph.ops() {
+        rewriter.keep(op)?;
+        let node = &graph[op];
+        let (true, &[output]) = (node.op.is::<Add>(), &node.outputs[..]) else { continue };
+        let added = rewriter.get(output);
+        if let Some(term) = own_term(&mut rewriter.new, added)? {
+            number += 1;
+            let sum = SumOverRanks { number, axis: Axis::Replicas };
+            let total = rewriter.new.apply(sum, &[term], &node.site)?;
+            rewriter.map(output, total);
+        }
+    }
+    rewriter.finish()
+}
+
 /// Wires the all-reduces of one step.
 pub struct Sums {
     mesh: Mesh,

@@ -158,9 +158,12 @@ impl Instance {
             return Err(cause.expect("the cause is stored before the flag"));
         }
         let batch = shared.counters.batch(slot);
+        let graph = &shared.plan.graph;
+        let samples =
+            graph.outputs().iter().map(|&(_, blob)| graph[blob].share.samples(batch).len());
         // SAFETY: outputs alternate, and no step can be submitted while these borrow `self`.
-        let read = |operand| unsafe { shared.read(operand, slot, batch) };
-        Ok(shared.plan.fetches.iter().map(read).collect())
+        let read = |(operand, samples)| unsafe { shared.read(operand, slot, samples) };
+        Ok(shared.plan.fetches.iter().zip(samples).map(read).collect())
     }
 
     fn finish_oldest(&mut self) -> usize {

@@ -1,6 +1,7 @@
 //! The library as its users see it.
 
 mod batch_norm;
+mod collectives;
 mod custom;
 mod derived;
 mod export;
@@ -19,6 +20,7 @@ mod pipelines;
 mod ports;
 mod recompute;
 mod replicas;
+mod replicated;
 mod reports;
 mod segmentation;
 mod steering;

@@ -54,6 +54,61 @@ fn a_pipeline_trains_validates_and_resumes_as_one_process_does() {
     }
 }
 
+/// The model as a pipeline of two stages, with so many replicas.
+fn in_two_stages(job: &Job, replicas: usize) -> Model {
+    let mut model = model();
+    model.set_job(job);
+    model.parallel.places = vec![("*.drop".into(), "1/cpu:0".parse().unwrap())];
+    model.parallel.replicas = Some(replicas);
+    model
+}
+
+#[test]
+fn replicas_of_a_pipeline_train_validate_and_resume_as_one_process_does() {
+    let data = toy::data(23).with_validation(toy::images(11));
+    let start = model().state_dict().unwrap();
+    let mut alone = model();
+    let expected = alone.fit(&data, Fit::new().steps(5)).unwrap().validation.unwrap();
+    let weights = alone.state_dict().unwrap();
+    for (batches, micro_batches, is_fed) in [(&[7, 3][..], 1, false), (&[5, 1, 4], 3, true)] {
+        let folder = tempfile::tempdir().unwrap();
+        let fit = |steps| Fit::new().steps(steps).out(folder.path()).resume(true);
+        model().fit(&data, fit(1)).unwrap();
+        on_ranks(2 * batches.len(), |job| {
+            let opened = || Ok(data.clone());
+            let data = if is_fed { job.data_on_rank_0(opened) } else { opened() }.unwrap();
+            let mut model = in_two_stages(job, batches.len());
+            model.parallel.micro_batches = micro_batches;
+            model.fit(&data, fit(3).batch_size(batches[job.rank() / 2])).unwrap();
+            let found = model.fit(&data, fit(4)).unwrap().validation.unwrap();
+            assert_eq!(found.samples, 11);
+            let measured = model.evaluate(data.validation.as_ref().unwrap()).unwrap();
+            assert!((measured.loss - found.loss).abs() < 1e-5);
+        });
+        let mut resumed = model();
+        let found = resumed.fit(&data, fit(5)).unwrap().validation.unwrap();
+        assert!((found.loss - expected.loss).abs() < 1e-4);
+        assert!(error_of_change(&start, &resumed.state_dict().unwrap(), &weights) < 1e-3);
+    }
+}
+
+#[test]
+fn replicas_that_do_not_fit_the_job_are_refused_on_every_rank() {
+    let data = toy::data(23);
+    on_ranks(3, |job| {
+        refusal(in_two_stages(job, 2).fit(&data, Fit::new()), &["4 ranks", "no multiple of 2"]);
+        refusal(in_two_stages(job, 0).fit(&data, Fit::new()), &["at least one replica"]);
+        let differing = in_two_stages(job, 1 + job.rank() % 2).fit(&data, Fit::new());
+        refusal(differing, &["rank 1", "replicas = 2"]);
+    });
+    on_ranks(4, |job| {
+        refusal(in_two_stages(job, 3).fit(&data, Fit::new()), &["6 ranks", "has 4", "to 2"]);
+        let mut model = in_two_stages(job, 2);
+        model.parallel.balance = true;
+        refusal(model.fit(&data, Fit::new()), &["replicas of a pipeline cannot use balancing"]);
+    });
+}
+
 /// A classifier whose input, hidden layer and labels are on the three places.
 fn classifier(g: &Graph, [first, second, third]: [&str; 3]) -> Step {
     let x = g.on(first, || g.input("x", [Dim::BATCH, 4.into()]) >> nn::Linear::new(6)).unwrap();

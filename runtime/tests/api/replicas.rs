@@ -12,6 +12,7 @@ use purine::{
 };
 
 use crate::{
+    replicated::contrastive_loss,
     team::{error_of_change, on_ranks, with_servers},
     toy::{self, refusal},
 };
@@ -151,6 +152,57 @@ fn shared_weights_and_a_penalty_on_them_count_once() {
         Model::from_graph(&g, &[("loss", &loss)]).unwrap()
     };
     assert!(error(3, make) < 1e-3);
+}
+
+fn contrastive(_: &Job) -> Model {
+    let g = Graph::new();
+    let x = ops::flatten(&g.input("x", purine::Shape::batch_of(&toy::SHAPE)), 1);
+    let mut model = Model::from_graph(&g, &[("loss", &contrastive_loss(&g, &x))]).unwrap();
+    model.recipe.optimizer = Optimizer::sgd(0.05);
+    model
+}
+
+#[test]
+fn a_loss_over_the_whole_batch_sees_the_samples_of_all_devices_and_ranks() {
+    let ways: [fn(&mut Model); 3] = [
+        |_| {},
+        |model| model.parallel.micro_batches = 3,
+        |model| model.set_devices(&["cpu:1", "cpu:0"].map(|d| d.parse().unwrap())).unwrap(),
+    ];
+    for (index, way) in ways.into_iter().enumerate() {
+        for ranks in [1, 3] {
+            let error = error(ranks, |job| {
+                let mut model = contrastive(job);
+                if job.transport().is_some() {
+                    way(&mut model);
+                }
+                model
+            });
+            assert!(error < 1e-3, "way {index} on {ranks} ranks: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_loss_over_the_whole_batch_serves_replicas_of_a_pipeline_but_not_ranks_that_run_apart() {
+    let data = toy::data(19);
+    let mut alone = contrastive(&Job::default());
+    let start = alone.state_dict().unwrap();
+    alone.fit(&data, Fit::new().steps(3).batch_size(8)).unwrap();
+    on_ranks(4, |job| {
+        let mut model = contrastive(job);
+        model.set_job(job);
+        model.parallel.updates = ASYNCHRONOUS;
+        refusal(model.fit(&data, Fit::new().batch_size(2)), &["mixes", "do not wait"]);
+
+        model.parallel = Parallel::default();
+        model.parallel.places = vec![("first".into(), "1/cpu:0".parse().unwrap())];
+        model.parallel.replicas = Some(2);
+        model.parallel.micro_batches = 2;
+        model.fit(&data, Fit::new().steps(3).batch_size([5, 3][job.rank() / 2])).unwrap();
+        let [found, expected] = [&model, &alone].map(|model| model.state_dict().unwrap());
+        assert!(error_of_change(&start, &found, &expected) < 1e-3);
+    });
 }
 
 /// One weight for each of `width` features, which starts at 0 and whose gradient is that feature's sum

@@ -1,14 +1,17 @@
 //! One rank's end of an all-reduce, a reduce-scatter or an all-gather. Every member of a group has an
 //! end with the same [`Tag`], as both ranks have one of a message.
 //!
-//! The ends are wired after differentiation, and the pass [`lower`] makes messages of them.
+//! The ends are wired after differentiation: by the stage that distributes a step, and by [`spread`]
+//! for the collectives that users wire. The pass [`lower`] makes messages of them.
 
 pub mod codec;
+mod members;
 mod messages;
 mod partition;
 pub mod splice;
 
 use codec::Code;
+pub use members::spread;
 pub use messages::lower;
 pub use partition::Partition;
 use purine_core::{

@@ -32,7 +32,10 @@ pub struct Pass {
 /// The passes in order.
 pub const PASSES: [Pass; 21] = [
     Pass { name: "prune", run: |graph, _| settle(graph) },
-    Pass { name: "collectives", run: |graph, _| collective::lower(graph) },
+    Pass {
+        name: "collectives",
+        run: |graph, _| collective::lower(&collective::spread(graph, |rank| rank)?),
+    },
     Pass { name: "simplify", run: |graph, _| simplify(graph) },
     Pass { name: "fold", run: |graph, _| fold_batch_norms(graph, |place| is_gpu(place.device)) },
     Pass { name: "stage", run: |graph, _| staging::stage_on_host(graph) },
