@@ -15,8 +15,8 @@ pub(crate) fn extend<const N: usize>(
     Ok(extend_many(graph, &inputs, site, one)?[0])
 }
 
-/// As [`extend`], from any number of blobs to any number.
-pub(crate) fn extend_many(
+/// Adds to a graph what `wire` makes of any number of its blobs, all at one site.
+pub fn extend_many(
     graph: &mut Graph,
     inputs: &[BlobId],
     site: &Site,

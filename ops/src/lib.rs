@@ -5,7 +5,7 @@ mod builder;
 pub mod cases;
 pub mod custom;
 mod definition;
-mod extend;
+pub mod extend;
 pub mod layout;
 mod lower;
 pub mod measure;

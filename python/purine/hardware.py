@@ -23,6 +23,8 @@ class GpuOptions:
     """Whether convolutions and attention use cuDNN, where it is installed."""
     graphs: bool = True
     """Whether runs of kernels are replayed as CUDA graphs."""
+    nccl: bool | None = None
+    """Whether NCCL carries collectives between the ranks' GPUs. By default it does where it can."""
 
 
 def gpus() -> list[str]:

@@ -13,6 +13,7 @@ pub struct GpuOptions {
     deterministic: bool,
     cudnn: bool,
     graphs: bool,
+    nccl: Option<bool>,
 }
 
 impl GpuOptions {
@@ -26,6 +27,7 @@ impl GpuOptions {
         };
         (options.tf32, options.deterministic) = (self.tf32, self.deterministic);
         (options.cudnn, options.graphs) = (self.cudnn, self.graphs);
+        options.nccl = self.nccl;
         Ok(options)
     }
 }

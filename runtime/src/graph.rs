@@ -9,6 +9,7 @@ use std::{
     },
 };
 
+use purine_compile::collective::nccl;
 use purine_core::{
     Place, Result, Sizes, State, Update, autodiff, bail,
     file::Tensors,
@@ -24,7 +25,7 @@ use purine_ops::{
 use crate::{
     Job, Step,
     batch_norm::{BatchNorms, without_idle_applications},
-    distribute::{Holdings, Mesh, localize, outline, register_ops, replica_of, stages_of},
+    distribute::{Carrier, Holdings, Mesh, localize, outline, register_ops, replica_of, stages_of},
     machine::Machine,
     step::{Placed, Replicated, SharedVersions},
     store::Store,
@@ -153,9 +154,11 @@ impl Graph {
             let number = job.broadcast(|| Ok(STEPS_COMPILED.fetch_add(1, Relaxed)))?;
             Ok(if self.replicates {
                 let step = job.agree(self.replica(graph, mode))?.with_batch_norms(batch_norms);
+                let carrier = Carrier::for_replicas(graph, &self.machine)?;
+                let step = step.with_clique(carrier.clique().cloned());
                 Step::replicated(step.shared_as(number, &self.shared_versions))
             } else {
-                let step = job.agree(self.own_part(graph, mode))?.with_batch_norms(batch_norms);
+                let step = self.own_part(graph, mode)?.with_batch_norms(batch_norms);
                 Step::placed(step.shared_as(number))
             })
         })
@@ -172,12 +175,19 @@ impl Graph {
         lines
     }
 
+    /// All ranks call this together.
     fn own_part(&self, graph: &purine_core::Graph, mode: Mode) -> Result<Placed> {
         let job = &self.machine.job;
-        let step = prune(&mode(graph)?)?;
-        stages_of(&step, job)?;
-        let local = localize(&step, Mesh::of_stages(job))?;
-        Placed::new(graph, &local, &self.machine, &self.store, self.seed)
+        let cut = || {
+            let step = prune(&mode(graph)?)?;
+            stages_of(&step, job)?;
+            localize(&step, Mesh::of_stages(job))
+        };
+        let local = job.agree(cut())?;
+        let carrier = Carrier::for_part(&local, &self.machine)?;
+        let local = nccl::lower(local, carrier.clique())?;
+        job.compare_launches(carrier.clique(), &local)?;
+        job.agree(Placed::new(graph, &local, &self.machine, &self.store, self.seed))
     }
 
     fn replica(&self, graph: &purine_core::Graph, mode: Mode) -> Result<Replicated> {

@@ -30,7 +30,7 @@ fn model(run: &Run, job: Option<&Job>, source: ModelSource, samples: Samples) ->
         None => source.local_model(run, run.weights.as_deref(), samples, classes.transpose()?)?,
     };
     if job.is_none() {
-        run.gpus.apply(&mut model, &Job::default())?;
+        run.gpus.apply(&mut model, &Job::default(), run.cluster.requires_nccl())?;
     }
     model.gpu_notice().inspect(|notice| log::say(&format!("note: {notice}")));
     run.change(&mut model.recipe);

@@ -88,7 +88,8 @@ enum Store {
     DistSync,
     #[value(alias = "dist_async_device")]
     DistAsync,
-    #[value(aliases = ["device", "nccl"])]
+    Nccl,
+    #[value(alias = "device")]
     Local,
 }
 
@@ -141,6 +142,11 @@ impl Cluster {
             (self.owner.is_some_and(|owner| owner.rank.0 > 0), "--owner"),
         ];
         flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
+    }
+
+    /// Whether the ranks must use NCCL.
+    pub fn requires_nccl(&self) -> bool {
+        self.kv_store == Store::Nccl
     }
 
     /// What the flags ask for. All ranks call this together.

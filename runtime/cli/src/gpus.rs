@@ -27,6 +27,9 @@ pub struct Gpus {
     /// Launch kernels one by one
     #[arg(long, help_heading = GPUS)]
     no_cuda_graphs: bool,
+    /// Send gradients between ranks through the host, even where NCCL could carry them
+    #[arg(long, help_heading = GPUS)]
+    no_nccl: bool,
 }
 
 #[derive(Clone)]
@@ -73,14 +76,15 @@ impl From<Precision> for DType {
 impl Gpus {
     /// Gives a model its GPUs and their options, once it has all its other places. All ranks call
     /// this together.
-    pub fn apply(&self, model: &mut Model, job: &Job) -> Result<()> {
-        job.agree(self.choose(model, job))?;
+    pub fn apply(&self, model: &mut Model, job: &Job, requires_nccl: bool) -> Result<()> {
+        job.agree(self.choose(model, job, requires_nccl))?;
         let in_use = job.all_gather(&model.uses_gpus())?.contains(&true);
         let given = [
             (self.dtype != Precision::F32, "--dtype"),
             (self.tf32, "--tf32"),
             (self.no_cudnn, "--no-cudnn"),
             (self.no_cuda_graphs, "--no-cuda-graphs"),
+            (self.no_nccl, "--no-nccl"),
         ];
         job.agree(match given.into_iter().find(|&(given, _)| given && !in_use) {
             Some((_, flag)) => Err(Error::input(format_args!("{flag} is for GPUs. Add --gpus 0"))),
@@ -88,7 +92,7 @@ impl Gpus {
         })
     }
 
-    fn choose(&self, model: &mut Model, job: &Job) -> Result<()> {
+    fn choose(&self, model: &mut Model, job: &Job, requires_nccl: bool) -> Result<()> {
         match &self.gpus {
             Some(List::These(gpus)) => model.set_devices(gpus)?,
             Some(List::All) => {
@@ -100,6 +104,14 @@ impl Gpus {
         options.dtype = self.dtype.into();
         (options.tf32, options.deterministic) = (self.tf32, self.deterministic);
         (options.cudnn, options.graphs) = (!self.no_cudnn, !self.no_cuda_graphs);
+        options.nccl = match (requires_nccl, self.no_nccl) {
+            (true, true) => {
+                return Err(Error::input("give --kv-store nccl or --no-nccl, not both"));
+            }
+            (true, false) => Some(true),
+            (false, true) => Some(false),
+            (false, false) => None,
+        };
         model.set_gpu_options(options)
     }
 }

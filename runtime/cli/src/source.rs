@@ -197,7 +197,7 @@ impl ModelSource {
             }
         })?;
         model.parallel = run.cluster.parallel(job)?;
-        run.gpus.apply(&mut model, job)?;
+        run.gpus.apply(&mut model, job, run.cluster.requires_nccl())?;
         Ok(model)
     }
 

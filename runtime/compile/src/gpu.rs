@@ -18,11 +18,21 @@ pub struct GpuOptions {
     pub cudnn: bool,
     /// Whether runs of kernels are replayed as CUDA graphs.
     pub graphs: bool,
+    /// Whether NCCL carries collectives between the GPUs of a job's ranks. By default it does where
+    /// it can. With `Some(true)` on any rank, it is an error if it cannot.
+    pub nccl: Option<bool>,
 }
 
 impl Default for GpuOptions {
     fn default() -> Self {
-        Self { dtype: DType::F32, tf32: false, deterministic: false, cudnn: true, graphs: true }
+        Self {
+            dtype: DType::F32,
+            tf32: false,
+            deterministic: false,
+            cudnn: true,
+            graphs: true,
+            nccl: None,
+        }
     }
 }
 

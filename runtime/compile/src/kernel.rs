@@ -8,6 +8,8 @@ use purine_core::{
 use purine_cpu::Host;
 use purine_ops::{Signature, registry};
 
+use crate::collective::nccl::Nccl;
+
 /// How one op is called.
 pub struct Invocation<'a> {
     pub graph: &'a Graph,
@@ -46,6 +48,9 @@ impl Invocation<'_> {
 /// Whether an op can write an output over one of its inputs.
 pub fn can_overwrite(graph: &Graph, op: OpId, input: usize, output: usize) -> bool {
     let node = &graph[op];
+    if let Some(launch) = node.op.downcast::<Nccl>() {
+        return launch.can_overwrite(input, output);
+    }
     match node.op.downcast::<Primitive>() {
         Some(primitive) => primitive.can_overwrite(input, &graph[node.inputs[input]].ty, output),
         None => input == output && input < must_overwrite(graph, op),

@@ -5,6 +5,7 @@
 //! over samples, take its gradients in [`slices`] to their [`owners`], and bring the weights back.
 
 mod agreement;
+mod carrier;
 mod config;
 mod feeding;
 mod holdings;
@@ -30,6 +31,7 @@ mod tests;
 use std::collections::{HashMap, HashSet};
 
 pub use agreement::outline;
+pub use carrier::Carrier;
 pub use holdings::Holdings;
 pub use kv::KvStore;
 pub use mesh::Mesh;
@@ -38,7 +40,7 @@ use owners::Owners;
 pub use placement::{MAX_BATCH, Placement, PlacementRequest};
 pub use places::{localize, move_layers, on_one_rank, stages_of};
 use purine_compile::{
-    collective::{codec, splice},
+    collective::{codec, nccl, splice},
     message::Message,
 };
 use purine_core::{
@@ -69,6 +71,7 @@ pub struct Local<'a> {
 /// Makes the ops of this module known.
 pub fn register_ops() -> Result<()> {
     register::<Message>()?;
+    register::<nccl::Nccl>()?;
     register::<splice::Splice>()?;
     register::<codec::Encode>()?;
     register::<codec::Decode>()

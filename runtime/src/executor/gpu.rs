@@ -2,12 +2,13 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
+use purine_compile::collective::nccl::Nccl;
 use purine_core::{Error, Result, Setting};
-use purine_cuda::{self as cuda, Address, Event, Gpu, Replay, Role, Stream};
+use purine_cuda::{self as cuda, Address, Event, Gpu, Replay, Role, Stream, nccl::Communicator};
 use smallvec::SmallVec;
 
 use super::{RING, Shared, meter::lock};
@@ -24,6 +25,8 @@ pub struct Gpus {
     bursts: HashMap<usize, Queued>,
     /// The bursts with kernels that may refuse a value.
     checked: Vec<usize>,
+    /// What carries the plan's collectives, if NCCL does.
+    communicator: Option<Arc<Communicator>>,
     timings: Mutex<Vec<Timing>>,
 }
 
@@ -57,7 +60,9 @@ impl Gpus {
                 burst.launches().any(|(_, launch)| launch.kernel().is_some_and(|k| k.may_refuse()));
             checked.extend(refuses.then_some(index));
         }
-        Ok(Self { bursts, checked, timings: Mutex::default() })
+        let collective = plan.graph.ops().find_map(|op| plan.graph[op].op.downcast::<Nccl>());
+        let communicator = collective.map(|launch| launch.communicator().clone());
+        Ok(Self { bursts, checked, communicator, timings: Mutex::default() })
     }
 }
 
@@ -68,7 +73,16 @@ impl Shared {
 
     /// Does a node's work, on one of its GPU's lanes.
     pub(super) fn run_on_gpu(&self, order: &Order, index: usize, slot: usize) -> Result<()> {
-        let &Order::Await(index) = order else { return self.queue(index, slot) };
+        let done = match *order {
+            Order::Await(burst) => self.await_burst(burst, slot),
+            _ => self.queue(index, slot),
+        };
+        // The streams go on after NCCL has been aborted, with rubbish that must not leave them.
+        let carried = self.gpus.communicator.as_ref().map_or(Ok(()), |it| it.check());
+        carried.map_err(|error| self.job.explain_nccl(error.into())).and(done)
+    }
+
+    fn await_burst(&self, index: usize, slot: usize) -> Result<()> {
         let finished = self.gpus.bursts[&index].events[slot].synchronize();
         finished.map_err(|error| Error::from(error).within(self.burst(index).head().gpu))?;
         self.refusals()
@@ -165,6 +179,7 @@ impl Shared {
             Work::Kernel(kernel) => {
                 kernel.queue(stream, samples.clone(), [&inputs, &outputs], address(&member.scratch))
             }
+            Work::Collective(collective) => collective.queue(&inputs, &outputs),
             Work::Fetch(peer) => {
                 stream.copy_from(outputs[0], peer, inputs[0], range(&member.inputs[0]).len())
             }

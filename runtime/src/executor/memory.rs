@@ -30,7 +30,7 @@ pub fn copiers(plan: &Plan) -> Vec<Option<&'static Gpu>> {
         match launch.work {
             Work::Upload => copiers[node.inputs[0].region] = Some(launch.gpu),
             Work::Download => copiers[node.outputs[0].region] = Some(launch.gpu),
-            Work::Kernel(_) | Work::Fetch(_) => {}
+            Work::Kernel(_) | Work::Fetch(_) | Work::Collective(_) => {}
         }
     }
     copiers

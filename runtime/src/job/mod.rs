@@ -2,6 +2,7 @@
 
 mod collective;
 mod mailbox;
+mod nccl;
 mod serving;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 };
 
 use mailbox::Mailbox;
+use nccl::Communicators;
 use purine_core::{Error, Hint, Rank, Result, Setting, ensure};
 pub use purine_net::{Choice as Transport, Options as JobOptions};
 use purine_net::{Incoming, Outgoing, Remedy, Tag, Traffic};
@@ -44,6 +46,8 @@ static CORES: LazyLock<usize> =
 pub struct Job {
     member: Option<Arc<Member>>,
     serving: Option<Arc<Serving>>,
+    /// `None` unless each rank is a process of its own.
+    communicators: Option<Arc<Communicators>>,
     /// The number of other workers.
     peers: usize,
 }
@@ -88,7 +92,11 @@ impl Job {
     /// Joins the job that this process was launched in, by `mpirun`, torchrun, `srun` or MXNet's
     /// launcher, and waits for all its ranks. Without a launcher, the job is this process alone.
     pub fn join(options: &JobOptions) -> Result<Self> {
-        purine_net::Job::join(options).map_err(from_net)?.map_or(Ok(Self::default()), Self::greet)
+        let Some(net) = purine_net::Job::join(options).map_err(from_net)? else {
+            return Ok(Self::default());
+        };
+        let job = Self::greet(net)?;
+        Ok(Self { communicators: Some(Communicators::new(&job, options.timeout)), ..job })
     }
 
     /// The name and the value of a variable for the processes that a rank starts. They inherit the
@@ -113,7 +121,7 @@ impl Job {
         let (mailbox, agreed, calls) = Default::default();
         let peers = net.as_ref().map_or(0, |net| net.size() - 1);
         let member = Some(Arc::new(Member { net, neighbours, mailbox, agreed, calls }));
-        let job = Self { member, serving: None, peers };
+        let job = Self { member, serving: None, communicators: None, peers };
         Self { serving: Some(Serving::new(&job)), ..job }
     }
 
@@ -215,7 +223,9 @@ impl Job {
 
     /// The last part of [`finish`](Self::finish), once the services have been left.
     pub(crate) fn disconnect(&self) -> Result<()> {
-        self.net().map_or(Ok(()), |net| net.finish().map_err(from_net))
+        let finished = self.net().map_or(Ok(()), |net| net.finish().map_err(from_net));
+        self.communicators.iter().for_each(|communicators| communicators.close());
+        finished
     }
 
     pub(crate) fn me(&self) -> Rank {

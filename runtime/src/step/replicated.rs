@@ -9,6 +9,7 @@ use std::{
 };
 
 use crc::{CRC_32_ISCSI, Crc};
+use purine_compile::collective::nccl::{self, Clique};
 use purine_core::{Error, Graph, Result, Sizes, Tensor, bail, ensure, file::Tensors};
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +43,8 @@ pub struct Replicated {
     graph: Graph,
     inputs: Inputs,
     replicate: Replicate,
+    /// If NCCL carries its collectives.
+    clique: Option<Clique>,
     /// For each rank's number of samples. The most recently used is last, on all ranks alike.
     executors: Vec<(Vec<usize>, Executor)>,
     /// Those that it trains, until a batch has given them enough values.
@@ -94,6 +97,7 @@ impl Replicated {
             inputs: Inputs::new(whole, &step)?,
             graph: step,
             replicate,
+            clique: None,
             executors: Vec::new(),
             unfed_batch_norms: BatchNorms::default(),
             versions: SharedVersions::default(),
@@ -106,6 +110,11 @@ impl Replicated {
     /// Makes it the step that all ranks know by `number`, among those that keep these versions.
     pub fn shared_as(self, number: u64, versions: &SharedVersions) -> Self {
         Self { number, versions: versions.clone(), ..self }
+    }
+
+    /// Has NCCL carry its collectives, if a clique is given.
+    pub fn with_clique(self, clique: Option<Clique>) -> Self {
+        Self { clique, ..self }
     }
 
     /// Makes it refuse a first batch that gives one of these a single value in each channel.
@@ -206,6 +215,7 @@ impl Replicated {
         let total = batches.iter().sum();
         let Some(known) = self.executors.iter().position(|(other, _)| other == batches) else {
             let executor = job.agree(self.plan(batches, sizes))?;
+            job.compare_launches(self.clique.as_ref(), executor.graph())?;
             self.unfed_batch_norms = BatchNorms::default();
             if self.executors.len() == MAX_DIVISIONS {
                 self.executors.remove(0);
@@ -226,6 +236,7 @@ impl Replicated {
         let total = batches.iter().sum();
         self.unfed_batch_norms.check(total, sizes)?;
         let replica = (self.replicate)(&self.graph, &self.machine.job, batches)?;
+        let replica = nccl::lower(replica, self.clique.as_ref())?;
         let mut executor = Executor::of(replica, &self.machine, &self.store, self.seed)?;
         executor.select(sizes, total)?;
         Ok(executor)

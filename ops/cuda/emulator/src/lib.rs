@@ -18,6 +18,7 @@
 //! |---|---|---|
 //! | `SEED` | 0 | Decides every order |
 //! | `GPUS` | 4 | Only GPUs 0 and 1 can reach each other directly |
+//! | `HOST` | 0 | Processes with the same number, up to 255, share their GPUs |
 //! | `MEMORY` | 4096 | MiB on each GPU |
 //! | `DRIVER`, `CUDNN_CUDA` | 13000 | The CUDA that the driver runs, and that cuDNN is built for |
 //! | `OLD_GPU` | 75 | The compute capability of GPU 3 |

@@ -2,11 +2,13 @@
 //! end with the same [`Tag`], as both ranks have one of a message.
 //!
 //! The ends are wired after differentiation: by the stage that distributes a step, and by [`spread`]
-//! for the collectives that users wire. The pass [`lower`] makes messages of them.
+//! for the collectives that users wire. The pass [`lower`] makes messages of those that
+//! [`nccl`] has not taken.
 
 pub mod codec;
 mod members;
 mod messages;
+pub mod nccl;
 mod partition;
 pub mod splice;
 

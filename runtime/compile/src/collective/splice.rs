@@ -5,8 +5,18 @@ use std::ops::Range;
 use purine_core::{
     Backward, Batching, BlobId, BlobType, Graph, Op, Result, Shape, Site, bail, ensure,
 };
-use purine_ops::{Compute, Kernel, Layouts, Signature, reference::Array};
+use purine_ops::{
+    Blob, Compute, Kernel, Layouts, Signature,
+    extend::extend_many,
+    op::{
+        permute::permute,
+        shape::{concat, narrow, reshape},
+    },
+    reference::Array,
+};
 use serde::{Deserialize, Serialize};
+
+use super::partition::sizes;
 
 /// Some elements of a blob, counted as they lie in memory.
 pub type Stretch = (BlobId, Range<usize>);
@@ -91,6 +101,35 @@ impl Compute for Splice {
                 io.cpu.copy(to, &io.input(index)[size * range.start..size * range.end]);
             }
         })
+    }
+
+    // On a GPU it is made of views, and at most one concatenation.
+    fn staged(
+        &self,
+        graph: &mut Graph,
+        inputs: &[BlobId],
+        site: &Site,
+    ) -> Result<Option<Vec<BlobId>>> {
+        let sizes = sizes(&graph.types(inputs))?;
+        let are_images: Vec<bool> = inputs.iter().map(|&x| graph[x].ty.shape.len() == 4).collect();
+        let wire = |inputs: &[Blob]| {
+            let stretch = |(index, range): (usize, &Range<usize>)| {
+                let input = &inputs[index];
+                let stored =
+                    if are_images[index] { permute(input, &[0, 2, 3, 1]) } else { input.clone() };
+                narrow(&reshape(&stored, [sizes[index]]), 0, range.start, range.len())
+            };
+            let stretches: Vec<Blob> = self.ranges.iter().enumerate().map(stretch).collect();
+            let joined = match &stretches[..] {
+                [only] => only.clone(),
+                several => concat(&Vec::from_iter(several), 0),
+            };
+            let &[count, channels, height, width] = &self.shape[..] else {
+                return Ok(vec![reshape(&joined, self.shape.clone())]);
+            };
+            Ok(vec![permute(&reshape(&joined, [count, height, width, channels]), &[0, 3, 1, 2])])
+        };
+        extend_many(graph, inputs, site, wire).map(Some)
     }
 
     fn layouts(&self) -> Layouts {

@@ -5,7 +5,10 @@ use std::collections::HashSet;
 
 use purine_core::{BlobId, Graph, OpId, Result, Rewriter, Site, structural::Copy};
 
-use crate::gpu::{is_gpu, uses_gpus};
+use crate::{
+    collective::nccl::Nccl,
+    gpu::{is_gpu, uses_gpus},
+};
 
 /// Marks what arrives on a GPU and touches no samples, and the ops without samples that follow from
 /// it: sums of gradients, updates, and weights from another GPU. Those that need only state go first.
@@ -20,13 +23,16 @@ pub fn assign(graph: &Graph) -> Result<Graph> {
         let node = &graph[op];
         let mut producers = node.inputs.iter().filter_map(|&input| graph[input].producer());
         let arrives = node.op.is::<Copy>() && graph[node.inputs[0]].place != node.site.place;
-        urgent[op.index()] = is_gpu(node.site.place.device)
-            && !graph.touches_samples(op)
-            && (arrives || producers.any(|from| urgent[from.index()]));
+        let waits = match node.op.downcast::<Nccl>() {
+            Some(launch) => launch.adds(),
+            None => arrives || producers.any(|from| urgent[from.index()]),
+        };
+        urgent[op.index()] = is_gpu(node.site.place.device) && !graph.touches_samples(op) && waits;
         let at_hand = |&blob: &BlobId| {
             graph[blob].producer().map_or(graph[blob].state().is_some(), |from| early[from.index()])
         };
         early[op.index()] = urgent[op.index()]
+            && !node.op.has_effect()
             && node.inputs.iter().all(at_hand)
             && !node.outputs.iter().any(|output| nexts.contains(output));
     }

@@ -11,7 +11,7 @@ use purine_cpu::Priority;
 use purine_cuda::{self as cuda, Gpu, Math, Role};
 
 use super::{Action, Edges, Node, Operand};
-use crate::{gpu, kernel::Invocation};
+use crate::{collective::nccl::Nccl, gpu, kernel::Invocation};
 
 /// A burst ends at an edge to or from another stream, so that the two overlap. But each burst has a
 /// cost, so one with fewer launches than this goes on if it can.
@@ -37,6 +37,8 @@ pub enum Work {
     Download,
     /// A copy from this other GPU.
     Fetch(&'static Gpu),
+    /// A collective with the GPUs of other ranks.
+    Collective(Nccl),
 }
 
 /// A node's work for a GPU.
@@ -68,14 +70,30 @@ pub struct Predecessor {
     pub last_step: bool,
 }
 
-/// A thread that works for a GPU: the one that queues its bursts, or one that awaits a stream.
-pub type GpuLane = (usize, Option<Role>);
+/// A thread that works for the GPU of this index.
+pub type GpuLane = (usize, Duty);
+
+/// What a thread does for a GPU.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Duty {
+    /// Queues its kernels and copies.
+    Queue,
+    /// Queues its collectives, which may have to wait until other ranks queue theirs.
+    QueueCollectives,
+    /// Waits for the events of one stream.
+    Await(Role),
+}
 
 impl Launch {
     /// What an op launches, if a GPU has a part in it.
     pub(super) fn of(invocation: &Invocation, math: Math) -> Result<Option<Self>> {
         let graph = invocation.graph;
         let node = &graph[invocation.op];
+        if let Some(launch) = node.op.downcast::<Nccl>() {
+            let gpu = launch.communicator().gpu();
+            let work = Work::Collective(launch.clone());
+            return Ok(Some(Self { gpu, role: Role::Collective, work }));
+        }
         let to = node.site.place.device;
         let from: Device =
             if node.op.is::<Copy>() { graph[node.inputs[0]].place.device } else { to };
@@ -95,7 +113,7 @@ impl Launch {
         Ok(Some(Self { gpu, role, work }))
     }
 
-    /// Its kernel, unless it is a copy.
+    /// Its kernel, unless it is a copy or a collective.
     pub fn kernel(&self) -> Option<&cuda::Kernel> {
         if let Work::Kernel(kernel) = &self.work { Some(kernel) } else { None }
     }
@@ -212,16 +230,17 @@ pub fn gather(nodes: Vec<Node>, cpus: usize) -> (Vec<Node>, Vec<GpuLane>) {
     for (position, mut node) in nodes.into_iter().enumerate() {
         node.edges = Edges::default();
         let index = if heads[position] == position { new.len() } else { places[heads[position]].0 };
-        let Some((gpu, _)) = streams[position] else {
+        let Some((gpu, role)) = streams[position] else {
             places.push((index, 0));
             new.push(node);
             continue;
         };
         if index == new.len() {
             let (members, follows, waits, signals) = Default::default();
+            let duty = if role == Role::Collective { Duty::QueueCollectives } else { Duty::Queue };
             new.push(order(
                 node.op,
-                (gpu, None),
+                (gpu, duty),
                 Order::Burst(Burst { members, follows, waits, signals }),
             ));
         }
@@ -236,7 +255,7 @@ pub fn gather(nodes: Vec<Node>, cpus: usize) -> (Vec<Node>, Vec<GpuLane>) {
         *awaits.entry(index).or_insert_with(|| {
             let (op, own) = (new[index].op, burst(&mut new[index]));
             own.signals = true;
-            let lane = (own.head().gpu.index(), Some(own.head().role));
+            let lane = (own.head().gpu.index(), Duty::Await(own.head().role));
             edges.insert((index, false, new.len()));
             new.push(order(op, lane, Order::Await(index)));
             new.len() - 1

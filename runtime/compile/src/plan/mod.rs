@@ -6,6 +6,7 @@
 
 mod buffers;
 mod bursts;
+mod chain;
 mod hazards;
 mod packing;
 mod prepare;
@@ -209,6 +210,7 @@ impl Plan {
         );
         let mut nodes = nodes.collect::<Result<Vec<_>>>()?;
         urgency::keep_sums_in_order(&graph, &mut nodes);
+        chain::chain_collectives(&graph, &mut nodes)?;
         let (nodes, gpu_lanes) = bursts::gather(nodes, cpus);
         let feeds = graph.inputs().map(|(_, blob)| operand(blob)).collect::<Result<_>>()?;
         let fetches =

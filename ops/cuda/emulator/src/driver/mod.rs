@@ -54,6 +54,12 @@ fn capability(device: usize) -> c_int {
     [80, 80, 100, setting("OLD_GPU").unwrap_or(75)][device % 4]
 }
 
+pub fn uuid_of(device: usize) -> [c_char; 16] {
+    let mut uuid = [device as c_char; 16];
+    uuid[0] = setting::<u8>("HOST").unwrap_or(0) as c_char;
+    uuid
+}
+
 /// Where the emulator goes by the names of NVIDIA's libraries.
 fn own_folder() -> Result<PathBuf, String> {
     let path = env::var_os("PURINE_CUDA_PATH").ok_or("PURINE_CUDA_PATH must name the emulator")?;
@@ -96,9 +102,8 @@ export! {
         device(handle).map(|_| to.copy_from(name.as_ptr().cast(), name.len().min(len as usize)))
     }
 
-    // Processes that use the same number share a GPU.
     fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, handle: CUdevice) {
-        device(handle).map(|device| (*uuid).bytes = [device as c_char; 16])
+        device(handle).map(|device| (*uuid).bytes = uuid_of(device))
     }
 
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, handle: CUdevice) {

@@ -21,7 +21,7 @@ use cudarc::{
 };
 
 use super::{Outcome, call::Call, has_fault, require};
-use crate::{machine::Fault, memory::View};
+use crate::{driver::uuid_of, machine::Fault, memory::View};
 
 /// One rank's place in a communicator.
 pub struct Seat {
@@ -40,7 +40,7 @@ impl Seat {
         let draft = folder.join(format!("draft.{rank}"));
         let sit = || {
             fs::create_dir_all(&folder)?;
-            fs::write(&draft, format!("{size} {device}"))?;
+            fs::write(&draft, format!("{size} {:?}", uuid_of(device)))?;
             let lock = File::open(&draft)?;
             lock.lock()?;
             fs::hard_link(&draft, folder.join(format!("seat.{rank}")))?;
