@@ -25,5 +25,5 @@ fuzz() {
 export -f fuzz
 export home host seconds
 # shellcheck disable=SC2086
-printf '%s\n' ${parsers:-$(sed -n 's/^ *("\([a-z]*\)", seeds::.*/\1/p' fuzz/src/lib.rs)} |
+printf '%s\n' ${parsers:-$(sed -n 's/^ *("\([a-z]*\)", [a-z]*::.*/\1/p' fuzz/src/lib.rs)} |
     xargs -P "$(nproc)" -I {} bash -c 'fuzz {}'

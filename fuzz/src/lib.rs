@@ -2,6 +2,7 @@
 //!
 //! A parser has a folder of sound files. An input's first byte picks one, and the rest takes its place.
 
+mod peers;
 mod readers;
 mod seeds;
 
@@ -16,7 +17,7 @@ type Files = Vec<(&'static str, Vec<u8>)>;
 /// A name, the sound files, and what reads one of them in their folder.
 type Parser = (&'static str, fn() -> Files, fn(&Path, &str) -> Result<()>);
 
-const PARSERS: [Parser; 14] = [
+const PARSERS: [Parser; 18] = [
     ("graph", seeds::graphs, readers::graph),
     ("checkpoint", seeds::checkpoints, readers::checkpoint),
     ("weights", seeds::weights, readers::weights),
@@ -31,6 +32,10 @@ const PARSERS: [Parser; 14] = [
     ("masks", seeds::masks, readers::data),
     ("configs", seeds::configs, readers::config),
     ("frames", seeds::frames, readers::frames),
+    ("handshake", peers::handshakes, peers::handshake),
+    ("rendezvous", peers::meetings, peers::rendezvous),
+    ("agents", peers::launches, peers::agents),
+    ("service", peers::orders, peers::service),
 ];
 
 /// One parser, ready for inputs.

@@ -25,6 +25,8 @@ mod dmlc;
 mod endpoint;
 mod environment;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod job;
 mod join;
 mod message;
@@ -44,8 +46,6 @@ pub use error::{Error, Remedy, Result};
 pub use job::Job;
 pub use message::{Incoming, Outgoing, Tag};
 pub use options::{Choice, Options};
-#[cfg(feature = "fuzzing")]
-pub use protocol::fuzzing;
 pub use roles::Role;
 pub use variables::Restarts;
 

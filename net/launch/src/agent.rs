@@ -118,7 +118,7 @@ fn handle_requests(
 }
 
 #[derive(Default)]
-struct Ranks {
+pub(crate) struct Ranks {
     running: Vec<Process>,
     reporters: Vec<JoinHandle<()>>,
     /// Since when the ranks have been told to stop, and how long they may take.
@@ -134,9 +134,9 @@ impl Ranks {
     }
 
     /// Only the first request is passed on. A later one can shorten the wait.
-    fn stop(&mut self, Stop { signal, grace }: Stop) {
+    pub fn stop(&mut self, Stop { signal, grace }: Stop) {
         match &mut self.stopping {
-            Some((watch, limit)) => *limit = (*limit).min(watch.read() + grace),
+            Some((watch, limit)) => *limit = (*limit).min(watch.read().saturating_add(grace)),
             None => {
                 self.running.iter_mut().for_each(|process| process.signal(signal));
                 self.stopping = Some((Stopwatch::start(), grace));

@@ -76,14 +76,20 @@ impl<'a, 'b, 'c> Attempt<'a, 'b, 'c> {
         while !self.running.is_empty() {
             let report = self.cluster.next();
             self.on_signal(signal.swap(0, Ordering::Relaxed));
-            match report {
-                Some((_, report)) if self.is_mpi => self.on_mpirun_report(report),
-                Some((_, report)) => self.on_report(report),
-                None => {}
+            if let Some((_, report)) = report {
+                self.take(report);
             }
             self.count_losses();
             self.stop_if_broken();
         }
+        self.outcome()
+    }
+
+    pub fn take(&mut self, report: Report) {
+        if self.is_mpi { self.on_mpirun_report(report) } else { self.on_report(report) }
+    }
+
+    pub fn outcome(&self) -> Outcome {
         match (&self.interrupted, self.culprit()) {
             (Some((_, signal)), _) => Outcome::Interrupted(*signal),
             _ if self.has_lost_ranks => Outcome::HostsLost,
@@ -109,11 +115,12 @@ impl<'a, 'b, 'c> Attempt<'a, 'b, 'c> {
     }
 
     fn on_report(&mut self, report: Report) {
+        let ranks = self.placement.rank_hosts.len();
         match report {
-            Report::Output { rank, is_error, text } => {
+            Report::Output { rank, is_error, text } if rank < ranks => {
                 self.logs.output(Some(rank), is_error, &text)
             }
-            Report::Ended { rank, ending } if rank < self.placement.rank_hosts.len() => {
+            Report::Ended { rank, ending } if rank < ranks => {
                 self.running.retain(|&running, _| self.is_mpi || running != rank);
                 self.note_end(Some(rank), ending);
             }

@@ -10,6 +10,8 @@ mod attempt;
 mod cluster;
 mod doctor;
 mod files;
+#[doc(hidden)]
+pub mod fuzzing;
 mod heartbeat;
 mod hostfile;
 mod link;

@@ -1,6 +1,6 @@
 //! Gives each host a folder, the files that it lacks, and its ranks' commands and variables.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use purine_net::internal::{Context, Position, Secret};
@@ -174,6 +174,8 @@ fn deliver(
     let mut deliveries = Vec::new();
     for (host, answer) in cluster.ask(offers.iter().map(offer))? {
         let Report::Wanted(wanted) = answer else { continue };
+        // Each is sent once, in the order of the offer.
+        let wanted = BTreeSet::from_iter(wanted);
         let items: Vec<_> =
             wanted.into_iter().filter_map(|at| offers[&host].get(at).cloned()).collect();
         let files = items.iter().filter(|item| !matches!(item.kind, Kind::Folder));

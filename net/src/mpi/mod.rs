@@ -25,6 +25,7 @@ use crate::error::Context;
 use crate::protocol::{GRACE, Protocol};
 use crate::scheduling::spawn_network_thread;
 use crate::{Error, Options, Result};
+pub(crate) use greeting::read_card;
 use library::Mpi;
 pub use library::describe_library;
 

@@ -2,8 +2,7 @@
 //! frame lands, who has fallen silent, and when the job is over. It does no input or output.
 
 pub(crate) mod frame;
-#[cfg(feature = "fuzzing")]
-pub mod fuzzing;
+pub(crate) mod fuzzing;
 mod inbox;
 mod outbox;
 pub(crate) mod pace;

@@ -63,18 +63,30 @@ impl Credentials {
     }
 
     /// The part of the end that connected.
-    pub fn show(&self, mut stream: &TcpStream) -> Result<(), Refusal> {
-        let (mine, theirs) = self.greet(stream)?;
+    pub fn show(&self, stream: &TcpStream) -> Result<(), Refusal> {
+        prepare(stream)?;
+        self.prove_first(stream)
+    }
+
+    /// The part of the end that listened.
+    pub fn check(&self, stream: &TcpStream) -> Result<(), Refusal> {
+        prepare(stream)?;
+        self.prove_second(stream)
+    }
+
+    /// [`show`](Self::show) on any stream.
+    pub fn prove_first(&self, mut stream: impl Read + Write) -> Result<(), Refusal> {
+        let (mine, theirs) = self.greet(&mut stream)?;
         stream.write_all(&self.secret.prove(&[b"caller", &*mine, &theirs].concat()))?;
         let proof: [u8; 32] = read(stream)?;
         let is_proven = self.secret.verify(&[b"answer", &*mine, &theirs].concat(), &proof);
         is_proven.then_some(()).ok_or(Refusal::OtherSecret)
     }
 
-    /// The part of the end that listened.
-    pub fn check(&self, mut stream: &TcpStream) -> Result<(), Refusal> {
-        let (mine, theirs) = self.greet(stream)?;
-        let proof: [u8; 32] = read(stream)?;
+    /// [`check`](Self::check) on any stream.
+    pub fn prove_second(&self, mut stream: impl Read + Write) -> Result<(), Refusal> {
+        let (mine, theirs) = self.greet(&mut stream)?;
+        let proof: [u8; 32] = read(&mut stream)?;
         if !self.secret.verify(&[b"caller", &*theirs, &mine].concat(), &proof) {
             stream.write_all(&[0; 32])?;
             return Err(Refusal::OtherSecret);
@@ -83,17 +95,15 @@ impl Credentials {
     }
 
     /// Exchanges greetings, and returns this end's and the other's.
-    fn greet(&self, mut stream: &TcpStream) -> Result<(Vec<u8>, Vec<u8>), Refusal> {
-        stream.set_nonblocking(false)?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PROMPT))?;
-        stream.set_write_timeout(Some(PROMPT))?;
+    fn greet(&self, mut stream: impl Read + Write) -> Result<(Vec<u8>, Vec<u8>), Refusal> {
         let mine = [&MAGIC[..], &self.version.to_le_bytes(), &self.job, &random()?].concat();
         stream.write_all(&mine)?;
-        if read(stream)? != *MAGIC {
+        if read(&mut stream)? != *MAGIC {
             return Err(Refusal::Stranger);
         }
-        let (version, job, challenge) = (read(stream)?, read(stream)?, read::<32>(stream)?);
+        let version = read(&mut stream)?;
+        let job = read(&mut stream)?;
+        let challenge: [u8; 32] = read(&mut stream)?;
         match u32::from_le_bytes(version) {
             theirs if theirs != self.version => Err(Refusal::Version(theirs)),
             _ if job != self.job => Err(Refusal::OtherJob),
@@ -102,7 +112,14 @@ impl Credentials {
     }
 }
 
-fn read<const N: usize>(mut stream: &TcpStream) -> io::Result<[u8; N]> {
+fn prepare(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nonblocking(false)?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(PROMPT))?;
+    stream.set_write_timeout(Some(PROMPT))
+}
+
+fn read<const N: usize>(mut stream: impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).map(|()| bytes)
 }

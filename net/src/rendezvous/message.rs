@@ -71,11 +71,17 @@ impl Message {
         stream.write_all(&[&(json.len() as u64).to_le_bytes(), &*json].concat())
     }
 
-    pub fn read(mut stream: &TcpStream) -> io::Result<Self> {
+    pub fn read(mut stream: impl Read) -> io::Result<Self> {
         let mut length = [0; 8];
         stream.read_exact(&mut length)?;
+        let length = u64::from_le_bytes(length);
+        if length > MAX_MESSAGE {
+            return Err(ErrorKind::InvalidData.into());
+        }
         let mut json = Vec::new();
-        stream.take(u64::from_le_bytes(length).min(MAX_MESSAGE)).read_to_end(&mut json)?;
+        if (stream.take(length).read_to_end(&mut json)? as u64) < length {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
         Ok(serde_json::from_slice(&json)?)
     }
 
@@ -88,5 +94,18 @@ impl Message {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             _ => Self::read(stream).map(Some),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_must_have_the_length_that_it_announces() {
+        let read = |length: u64| Message::read(&*[&length.to_le_bytes()[..], b"\"Go\""].concat());
+        assert!(matches!(read(4), Ok(Message::Go)));
+        let refusals = [5, MAX_MESSAGE + 1].map(|length| read(length).err().map(|it| it.kind()));
+        assert_eq!(refusals, [Some(ErrorKind::UnexpectedEof), Some(ErrorKind::InvalidData)]);
     }
 }

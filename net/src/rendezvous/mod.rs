@@ -7,6 +7,7 @@
 mod acceptor;
 mod call;
 mod client;
+pub(crate) mod fuzzing;
 mod handshake;
 mod links;
 mod message;

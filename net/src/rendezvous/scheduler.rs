@@ -49,7 +49,7 @@ impl Dmlc {
 
     /// Gets a rank, and learns where the ranks meet.
     pub fn rendezvous(&self, secret: Secret, options: &Options) -> Result<Rendezvous> {
-        let credentials = Credentials::new(&format!("dmlc {}", self.port), secret.clone());
+        let credentials = self.credentials(secret.clone());
         if self.role != Role::Scheduler {
             return self.apply(&credentials, secret, options);
         }
@@ -59,6 +59,21 @@ impl Dmlc {
                     "{error}. If another job is there, choose another DMLC_PS_ROOT_PORT"
                 ))
             })?;
+        self.schedule(acceptor, secret, options)
+    }
+
+    /// What admits a connection to the scheduler.
+    pub(super) fn credentials(&self, secret: Secret) -> Credentials {
+        Credentials::new(&format!("dmlc {}", self.port), secret)
+    }
+
+    /// The scheduler's part, once its port is open.
+    pub(super) fn schedule(
+        &self,
+        acceptor: Acceptor,
+        secret: Secret,
+        options: &Options,
+    ) -> Result<Rendezvous> {
         let (applicants, refusals) = Default::default();
         let mut scheduler =
             Scheduler { roles: self.roles, options, acceptor, applicants, refusals };
@@ -95,6 +110,10 @@ impl Dmlc {
         };
         tell(Message::Apply(Application { role, roles, host: host_name(), task }))?;
         let Message::Rank(rank) = hear()? else { return Err(lost()) };
+        if roles.role(rank) != role {
+            let cause = format!("the scheduler gave it rank {rank}, which does not fit its role");
+            return Err(Error::failed(cause));
+        }
         if rank > 0 {
             let Message::RootAddress { ip, port } = hear()? else { return Err(lost()) };
             return Ok(self.visit(rank, ip, port, secret));
@@ -215,7 +234,11 @@ impl Scheduler<'_> {
     }
 
     fn vacancies(&self, role: Role) -> usize {
-        let wanted = if role == Role::Worker { self.roles.workers } else { self.roles.servers };
+        let wanted = match role {
+            Role::Worker => self.roles.workers,
+            Role::Server => self.roles.servers,
+            Role::Scheduler => 0,
+        };
         wanted - self.applicants.iter().filter(|(_, other)| other.role == role).count()
     }
 

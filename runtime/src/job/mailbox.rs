@@ -44,9 +44,9 @@ impl Mailbox {
         }
         drop(waiting);
         if let Some((send, mut receive)) = pair.flatten() {
-            receive.bytes().copy_from_slice(send.bytes());
-            send.done(Ok(()));
-            receive.done(Ok(()));
+            let result = copy(send.bytes(), receive.bytes(), tag);
+            send.done(result.clone());
+            receive.done(result);
         }
         self.close(failure);
     }
@@ -63,4 +63,16 @@ impl Mailbox {
             receives.into_iter().for_each(|receive| receive.done(Err(failure.clone())));
         }
     }
+}
+
+fn copy(message: &[u8], room: &mut [u8], Tag(tag): Tag) -> Result<(), Error> {
+    if message.len() != room.len() {
+        return Err(Error::failed(format!(
+            "a rank sent itself {} bytes with tag {tag}, where {} were expected",
+            message.len(),
+            room.len()
+        )));
+    }
+    room.copy_from_slice(message);
+    Ok(())
 }

@@ -5,6 +5,7 @@
 //! `dist_async` and the key-value store. It knows no model: workers keep [`Table`]s of shards in it,
 //! and announce each payload, so no receive is left unmatched however many steps each takes.
 
+mod fuzzing;
 mod request;
 mod shard;
 mod stalls;
@@ -53,12 +54,8 @@ pub fn start(job: &Job) -> Result<()> {
 
 /// Serves until every worker has left.
 fn serve(job: &Job) -> Result<()> {
-    super::register_ops()?;
     let (inbox, arrivals) = channel();
-    let lines = job.ranks().map(|_| Line::default()).collect();
-    let machine = Arc::new(Machine::new(1)?);
-    let mut service = Service { job, machine, inbox, lines, tables: HashMap::new() };
-    (0..job.size()).try_for_each(|worker| service.listen(worker))?;
+    let mut service = Service::open(job, inbox)?;
     while !service.lines.iter().all(|line| line.has_left) {
         let (worker, kind, message) = arrivals.recv().map_err(Error::failed)??;
         service.take(worker, kind, message)?;
@@ -101,7 +98,17 @@ struct Shards {
     stalls: Stalls,
 }
 
-impl Service<'_> {
+impl<'a> Service<'a> {
+    /// Begins to listen to every worker. What they send goes to `inbox`.
+    fn open(job: &'a Job, inbox: Sender<Result<(usize, Kind, Tensor)>>) -> Result<Self> {
+        super::register_ops()?;
+        let lines = job.ranks().map(|_| Line::default()).collect();
+        let machine = Arc::new(Machine::new(1)?);
+        let service = Self { job, machine, inbox, lines, tables: HashMap::new() };
+        (0..job.size()).try_for_each(|worker| service.listen(worker))?;
+        Ok(service)
+    }
+
     fn expect(&self, worker: usize, tag: Tag, room: Tensor, kind: Kind) {
         let inbox = self.inbox.clone();
         self.job.expect(Rank(worker as u32), tag, room, move |message| {

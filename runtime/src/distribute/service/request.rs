@@ -4,7 +4,7 @@ use std::{ops::Range, sync::mpsc::channel};
 
 use purine_compile::collective::codec::Code;
 use purine_core::{
-    BlobType, DType, Error, Rank, Result, Tensor,
+    BlobType, DType, Error, Rank, Result, Tensor, ensure,
     file::{Document, Tensors},
 };
 use purine_net::{Incoming, Outgoing, Tag};
@@ -12,7 +12,11 @@ use purine_ops::{optim::Optimizer, registry};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::stalls::Stall;
-use crate::{Job, distribute::portion::Portion, job::from_net};
+use crate::{
+    Job,
+    distribute::{holdings::Piece, portion::Portion},
+    job::from_net,
+};
 
 /// No route of a graph has a tag as large.
 const SERVICE: u64 = 1 << 62;
@@ -107,6 +111,17 @@ pub struct Move {
     pub push: Option<u64>,
     /// The tag and priority with which to send the weights, once all pushes so far have counted.
     pub pull: Option<(u64, u64)>,
+}
+
+impl Piece {
+    /// Fails unless a piece that another rank describes lies within its tensor.
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { whole, dims, range, .. } = self;
+        let len = dims.iter().try_fold(1, |len: usize, &dim| len.checked_mul(dim));
+        let is_within = range.start <= range.end && len.is_some_and(|len| range.end <= len);
+        ensure!(is_within, "`{whole}` is {dims:?}, and has no elements {range:?}");
+        Ok(())
+    }
 }
 
 /// A message that shares a tensor's bytes. If it fails, so do the receives that wait for an answer.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use purine_core::{BlobType, DType, Error, Graph, Rank, Result, Shape, Site, Tensor};
+use purine_core::{BlobType, DType, Error, Graph, Rank, Result, Shape, Site, Tensor, ensure};
 use purine_net::Tag;
 use purine_ops::optim::RATE;
 
@@ -75,6 +75,8 @@ impl Shard {
         machine: &Arc<Machine>,
         store: &Arc<Store>,
     ) -> Result<Self> {
+        ensure!(!portion.0.is_empty(), "a shard needs at least one piece");
+        portion.0.iter().try_for_each(Piece::check)?;
         let (mut graph, site) = (Graph::default(), Site::default());
         let states = portion.states(&mut graph, &site)?;
         let message = portion.pack(&mut graph, &states, terms.code, &site)?;
@@ -175,7 +177,7 @@ impl Shard {
         let mut inputs = vec![(GRADIENT, &sum), (STEP, &step)];
         inputs.extend(rate.iter().map(|rate| (RATE, rate)));
         update.run(&inputs)?;
-        self.updates += 1;
+        self.updates = self.updates.saturating_add(1);
         self.recycle(sum);
         Ok(())
     }

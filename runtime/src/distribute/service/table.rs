@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use purine_core::{Context, Error, Rank, Result, Tensor, file::Tensors};
+use purine_core::{BlobType, Context, Error, Rank, Result, Tensor, file::Tensors};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -88,7 +88,8 @@ impl Table {
     /// Every piece of state, with its owner.
     pub fn pieces(&self) -> Result<Vec<(Rank, Piece)>> {
         let lists = self.owners.iter().zip(self.ask_all::<Vec<Piece>>(|| Question::Pieces)?);
-        Ok(lists.flat_map(|(&owner, list)| list.into_iter().map(move |p| (owner, p))).collect())
+        let pieces = lists.flat_map(|(&owner, list)| list.into_iter().map(move |p| (owner, p)));
+        pieces.map(|(owner, piece)| piece.check().map(|()| (owner, piece))).collect()
     }
 
     /// Sets pieces by their stored names, and the counts of some shards' updates.
@@ -122,7 +123,14 @@ impl Table {
             updates.extend(counts);
         }
         let paired = |(_, piece): (Rank, Piece)| values.remove(&piece.stored).map(|v| (piece, v));
-        Ok(Contents { pieces: pieces.into_iter().filter_map(paired).collect(), updates })
+        let pieces: Vec<_> = pieces.into_iter().filter_map(paired).collect();
+        for (piece, value) in &pieces {
+            value
+                .ty()
+                .expect("a piece", &BlobType::f32([piece.range.len()]))
+                .within(&piece.whole)?;
+        }
+        Ok(Contents { pieces, updates })
     }
 
     /// Announces payloads to their owners. The caller sends and receives them.
