@@ -45,9 +45,9 @@ class Graph:
     """A graph under construction, with the values of its parameters and state.
 
     `seed` decides starting values and random ops. `threads` is by default one for each core. In a
-    job, every rank wires the same graph and runs the same steps, and nothing is replicated: each
-    op runs on the one place that it was wired `on`. With `distributed=False` the graph is this
-    process's own.
+    job, every rank wires the same graph and runs the same steps. Each op runs on the one place that
+    it was wired `on`, unless its step is compiled with `replicate=True`. With `distributed=False`
+    the graph is this process's own.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class Graph:
         gpu_options: GpuOptions | None = None,
         distributed: bool = True,
     ) -> None:
+        self._distributed = distributed
         self._collective = distributed and job._job().size > 1
         self._native = _purine.Graph(
             seed, threads, job._job() if self._collective else None, gpu_options
@@ -174,20 +175,29 @@ class Graph:
         updates: Mapping[Blob, Blob] | None = None,
         *,
         training: bool = True,
+        replicate: bool = False,
     ) -> Step:
         """Makes a step that computes `outputs`, and then gives each state of `updates` its next
         value. All steps of a graph share its state.
 
         With `training=False` there is no dropout, batch norm uses its running statistics, and no
         state changes. `random` still draws anew in each call.
+
+        With `replicate=True` the step is data-parallel. Each rank of the job feeds samples of its
+        own, and the step does what one process would with those of all ranks, in their order. An
+        output with a batch dimension has this rank's samples, and any other is that of the whole
+        batch. State that may differ between the ranks, as at the start, becomes rank 0's.
         """
+        if replicate and not self._distributed:
+            raise ValueError("a graph with distributed=False cannot be replicated")
         pairs = [
             (self._own(state, "an updated state"), self._own(value, "a next value"))
             for state, value in dict(updates or {}).items()
         ]
         if pairs and not training:
             raise ValueError("a step with training=False cannot have updates")
-        native = _background.call(self._native.compile, self._named(outputs), pairs, training)
+        named = self._named(outputs)
+        native = _background.call(self._native.compile, named, pairs, training, replicate)
         return Step(self, native, outputs)
 
     def state_dict(self) -> dict[str, Array]:
@@ -277,7 +287,7 @@ class Step:
         """Runs the step on inputs given by name, and returns its outputs as arrays.
 
         In a job, every rank calls this and feeds the inputs that live on it. An output that lives
-        on another rank is `None`.
+        on another rank is `None`. To a replicated step, each rank feeds its own samples.
         """
         feeds = dense_by_name({} if inputs is None else inputs, "input")
         feeds |= dense_by_name(more, "input")

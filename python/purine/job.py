@@ -158,6 +158,8 @@ class Parallel:
 
     places: dict[str, str] = field(default_factory=dict)
     """Moves layers, and those after them, to places: `{"nin2": "1/cpu:0"}`."""
+    replicas: int | None = None
+    """Runs so many copies of a pipeline, in a job with that many times its ranks."""
     micro_batches: int = 1
     """Cuts each device's batch into parts: to save memory, or with `places` to form a pipeline."""
     recompute: bool = False
@@ -180,3 +182,5 @@ class Parallel:
     def __post_init__(self) -> None:
         if self.staleness is not None and not self.asynchronous:
             raise ValueError("staleness needs asynchronous=True")
+        if self.replicas is not None and self.replicas < 1:
+            raise ValueError(f"there must be at least one replica, not {self.replicas}")

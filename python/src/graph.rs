@@ -193,11 +193,16 @@ impl Graph {
         outputs: Outputs,
         updates: Vec<(Blob, Blob)>,
         training: bool,
+        replicate: bool,
     ) -> PyResult<Step> {
         let updates: Vec<_> = updates.into_iter().map(|(state, next)| (state.0, next.0)).collect();
-        let step = self.1.detached(py, || match training {
-            true => self.0.compile(&borrowed(&outputs), &updates),
-            false => self.0.compile_inference(&borrowed(&outputs)),
+        let graph = self.0.clone().replicate(replicate);
+        let step = self.1.detached(py, || {
+            if training {
+                graph.compile(&borrowed(&outputs), &updates)
+            } else {
+                graph.compile_inference(&borrowed(&outputs))
+            }
         });
         Ok(Step(step?.into(), self.1.clone()))
     }

@@ -50,6 +50,7 @@ struct Parallel {
     asynchronous: bool,
     staleness: Option<u64>,
     places: Py<PyDict>,
+    replicas: Option<usize>,
     micro_batches: usize,
     recompute: bool,
     sync_batch_norm: bool,
@@ -291,6 +292,7 @@ impl Model {
             parallel.owner = given.owner.map(|place| place.parse::<Place>()).transpose()?;
             (parallel.balance, parallel.micro_batches) = (given.balance, given.micro_batches);
             (parallel.wire, parallel.two_bit) = (given.wire_dtype.parse()?, given.two_bit);
+            parallel.replicas = given.replicas;
             parallel.sync_batch_norm = given.sync_batch_norm;
             parallel.recompute = given.recompute;
             model.parallel = parallel;

@@ -45,13 +45,13 @@ fn gan(g: &Graph) -> [Step; 2] {
         .then(nn::Linear::new(64))
         .then(nn::Tanh)
         .then(nn::Dropout::new(0.3))
-        .then(nn::Linear::new(1))
-        .named("judge");
+        .then(nn::Linear::new(1));
+    let judge = |x: &Blob| g.scope("judge", || discriminator.apply(x)).unwrap();
     let real = g.input("real", [Dim::BATCH, 70.into()]);
     let noise = ops::random(g, [Dim::BATCH, 3.into()], Init::Normal { mean: 0.0, std: 1.0 });
     let fake = &noise >> generator;
-    let on_real = discriminator.apply(&real).unwrap();
-    let on_fake = g.sharing(true, || discriminator.apply(&fake)).unwrap();
+    let on_real = judge(&real);
+    let on_fake = g.sharing(true, || judge(&fake));
     let judge_loss = ops::mean(&ops::softplus(&-&on_real)) + ops::mean(&ops::softplus(&on_fake));
     let maker_loss = ops::mean(&ops::softplus(&(on_real - on_fake)));
     [(judge_loss, "maker*"), (maker_loss, "judge*")].map(|(loss, others)| {

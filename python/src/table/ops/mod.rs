@@ -2,6 +2,7 @@
 
 mod activations;
 mod arithmetic;
+mod collectives;
 mod images;
 mod indexing;
 mod integers;
@@ -30,6 +31,7 @@ pub fn entries() -> Vec<super::Entry> {
         shapes::entries,
         indexing::entries,
         losses::entries,
+        collectives::entries,
     ];
     families.into_iter().flat_map(|entries| entries()).collect()
 }
