@@ -54,3 +54,17 @@ VGG, VGG_HIDDEN = [(44, 2), (90, 2), (150, 3), (210, 3)], 300
 # The width and the stride of each depthwise and pointwise pair.
 MOBILENET = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2)]
 MOBILENET += [(512, 1)] * 5 + [(1024, 2), (1024, 1)]
+
+
+@dataclass(frozen=True)
+class Transformer:
+    batch: int
+    length: int
+    vocabulary: int
+    width: int
+    heads: int
+    layers: int
+
+
+# What two hosts train. A step takes one core about as long as NIN's, and has twice its bytes.
+GPT = Transformer(batch=8, length=128, vocabulary=1024, width=192, heads=3, layers=4)

@@ -1,21 +1,22 @@
 """Two test hosts, each with one core: network namespaces joined by a link whose rate can change.
 
-Needs root and iproute2. Run as a script, it is one end of a plain transfer over that link.
+Needs root and iproute2.
 """
 
+import itertools
 import os
-import socket
+import signal
 import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 ADDRESSES = ("10.204.0.1", "10.204.0.2")
-TRANSFERS = 8
+# Ethernet's, IP's and TCP's headers count against a link's rate.
+BITS_PER_BYTE = 8 * 1514 / 1448
+PAIR_NUMBERS = itertools.count()
 
 
 def run(*command: str) -> str:
@@ -42,6 +43,15 @@ class Hosts:
                 run(*tc, "del", "dev", "wire", "root")
         self.limited = bits_per_second is not None
 
+    def processes(self, host: int) -> list[int]:
+        return [int(pid) for pid in run("ip", "netns", "pids", self.names[host]).split()]
+
+    def signal(self, number: signal.Signals) -> None:
+        """Reaches all that was started on these hosts, even through MPI's launcher."""
+        for pid in self.processes(0) + self.processes(1):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
     def keep_packets_below_the_burst(self) -> None:
         """The limiter otherwise cuts large writes into small packets, on the sender's one core."""
         for name in self.names:
@@ -65,15 +75,11 @@ class Hosts:
         hosts = ["-n", "2", "-hosts", ",".join(ADDRESSES)]
         return [[*self.on(0), "env", *ucx, mpiexec, *launcher, *hosts, *command]]
 
-    def transfer_seconds(self, size: int) -> float:
-        """How long this many bytes take in each direction at once, with nothing else going on."""
-        with started(self.ranks([sys.executable, __file__, str(size)])) as ends:
-            return float([end.communicate()[0] for end in ends][0])
-
 
 @contextmanager
 def two_hosts() -> Iterator[Hosts]:
-    names = [f"purine-benchmark-{os.getpid()}-{host}" for host in (0, 1)]
+    pair = next(PAIR_NUMBERS)
+    names = [f"purine-benchmark-{os.getpid()}-{pair}-{host}" for host in (0, 1)]
     with ExitStack() as cleanup:
         for name in names:
             run("ip", "netns", "add", name)
@@ -112,30 +118,3 @@ def started(commands: Sequence[Sequence[str]]) -> Iterator[list["subprocess.Pope
                 process.wait(10)
             except subprocess.TimeoutExpired:
                 process.kill()
-
-
-def connect() -> socket.socket:
-    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    if os.environ["RANK"] == "0":
-        return socket.create_server(address).accept()[0]
-    while True:
-        try:
-            return socket.create_connection(address)
-        except ConnectionRefusedError:
-            time.sleep(0.02)
-
-
-def transfer(size: int) -> None:
-    """Prints the median time of several transfers that follow each other without a gap."""
-    link, room, times = connect(), memoryview(bytearray(size)), []
-    threading.Thread(target=link.sendall, args=(bytes(size * TRANSFERS),)).start()
-    for _ in range(TRANSFERS):
-        start, filled = time.perf_counter(), 0
-        while filled < size:
-            filled += link.recv_into(room[filled:], 0, socket.MSG_WAITALL) or sys.exit("cut off")
-        times.append(time.perf_counter() - start)
-    print(sorted(times)[TRANSFERS // 2])
-
-
-if __name__ == "__main__":
-    transfer(int(sys.argv[1]))

@@ -1,4 +1,8 @@
-# The benchmark of overlap, scaling, bytes sent and planning. Arguments go to it.
+# The benchmarks of jobs on two hosts, and the simulation of larger ones. Arguments go to them.
 apt_packages iproute2
 use_mpi
-python3 bench/distributed.py "$@"
+if [ -z "${PROGRAMS:-}" ]; then
+    build_extension release
+    PROGRAMS=${CARGO_TARGET_DIR:-target}/release
+fi
+python3 -u bench/distributed.py --binaries "$PROGRAMS" "$@"
