@@ -109,7 +109,9 @@ impl<'a> Pump<'a> {
         let waited = self.poller.wait(timeout, |peer, readable, writable| {
             if let Some(link) = self.links.get_mut(&peer) {
                 link.readable |= readable;
-                link.writable |= writable;
+                // The kernel wakes a writer only once half of its queue has gone. Filling the queue
+                // while the thread is awake anyway puts that off.
+                link.writable |= writable || readable;
             }
         });
         waited.map_err(|error| {
