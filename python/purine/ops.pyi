@@ -42,7 +42,7 @@ __all__ = [
     "index_select", "gather_elements", "gather_nd", "one_hot", "scatter", "scatter_add",
     "scatter_reduce", "scatter_nd", "index_copy", "index_add", "index_put", "cross_entropy",
     "mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss", "kl_div", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "accuracy"
+    "binary_cross_entropy_with_logits", "accuracy", "all_reduce", "reduce_scatter", "all_gather"
 ]
 
 def add(input: BlobLike, other: BlobLike) -> Blob:
@@ -1012,3 +1012,12 @@ def binary_cross_entropy_with_logits(
 
 def accuracy(input: BlobLike, target: IndexLike, k: int = 1) -> Blob:
     """The fraction of samples whose label is among their `k` largest logits."""
+
+def all_reduce(tensors: Sequence[BlobLike]) -> list[Blob]:
+    """The sum of blobs that lie on several places, on the place of each."""
+
+def reduce_scatter(tensors: Sequence[BlobLike], dim: int = 0) -> list[Blob]:
+    """The sum of blobs that lie on several places, cut along a dimension into one piece for each."""
+
+def all_gather(tensors: Sequence[BlobLike], dim: int = 0) -> list[Blob]:
+    """Blobs that lie on several places, joined along a dimension on the place of each."""

@@ -31,7 +31,8 @@ def own_loop(replicate):
 
 def pipeline(distributed):
     net = nn.Sequential(nn.Linear(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(4))
-    model = purine.Model(net, (4,), threads=1, distributed=distributed)
+    model = purine.Model(net, (4,), threads=1)
+    model.configure(distributed=distributed)
     batch = 8
     if distributed:
         model.configure(parallel=purine.Parallel(places={"2": "1/cpu:0"}, replicas=2))
