@@ -70,6 +70,7 @@ class Run:
         options = options | {
             "optimizer": optimizer and optimizer._native,
             "every_step": self._every_step,
+            "has_callbacks": bool(self._callbacks),
             "rate": self.rate,
             "plateau": self._plateau,
         }

@@ -164,6 +164,8 @@ class Parallel:
     """Cuts each device's batch into parts: to save memory, or with `places` to form a pipeline."""
     recompute: bool = False
     """Saves memory by computing most activations again in the backward pass."""
+    shard: bool = False
+    """Keeps only a share of the weights, gradients and optimiser state on each rank."""
     balance: bool = False
     """Measures each device, and divides the global batch to match."""
     owner: str | None = None

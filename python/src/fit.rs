@@ -51,6 +51,7 @@ pub struct Options {
     norms_every: Option<u64>,
     trace: Option<PathBuf>,
     every_step: bool,
+    has_callbacks: bool,
 }
 
 impl Options {
@@ -84,6 +85,7 @@ pub fn fit(
 ) -> Result<String> {
     let mut fit = Fit::new().recipe(|recipe| options.change(recipe)).cancel(cancel);
     fit = fit.spelled(keyword).resume(options.resume).overwrite(options.overwrite);
+    fit = fit.listeners_ignore_model(!options.has_callbacks);
     fit = options.epochs.into_iter().fold(fit, Fit::epochs);
     fit = options.steps.into_iter().fold(fit, Fit::steps);
     fit = options.seed.into_iter().fold(fit, Fit::seed).metrics(natives(&options.metrics));

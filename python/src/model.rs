@@ -53,6 +53,7 @@ struct Parallel {
     replicas: Option<usize>,
     micro_batches: usize,
     recompute: bool,
+    shard: bool,
     sync_batch_norm: bool,
     wire_dtype: String,
     two_bit: Option<f32>,
@@ -295,6 +296,7 @@ impl Model {
             parallel.replicas = given.replicas;
             parallel.sync_batch_norm = given.sync_batch_norm;
             parallel.recompute = given.recompute;
+            parallel.shard = given.shard;
             model.parallel = parallel;
             Ok(())
         })

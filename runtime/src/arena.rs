@@ -3,7 +3,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::{any::Any, ops::Range};
 
 use memmap2::MmapMut;
 use purine_core::{Result, memory};
@@ -19,10 +19,10 @@ pub struct Arena {
     start: *mut u8,
     len: usize,
     pinned: bool,
-    _owner: Box<dyn Send + Sync>,
+    owner: Box<dyn Any + Send + Sync>,
 }
 
-// SAFETY: the bytes belong to `_owner`, and are reached only through the unsafe methods below.
+// SAFETY: the bytes belong to `owner`, and are reached only through the unsafe methods below.
 unsafe impl Send for Arena {}
 // SAFETY: as above.
 unsafe impl Sync for Arena {}
@@ -33,23 +33,34 @@ impl Arena {
             let mut bytes = memory::zeros::<u8>(len + ALIGNMENT)?;
             let start = bytes.as_mut_ptr();
             let start = start.wrapping_add(start.align_offset(ALIGNMENT));
-            return Ok(Self { start, len, pinned: false, _owner: Box::new(bytes) });
+            return Ok(Self { start, len, pinned: false, owner: Box::new(bytes) });
         }
         let mut map = MmapMut::map_anon(len).map_err(|_| memory::exhausted(len))?;
         // Only advice: without it, convolutions miss the TLB more often.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { start: map.as_mut_ptr(), len, pinned: false, _owner: Box::new(map) })
+        Ok(Self { start: map.as_mut_ptr(), len, pinned: false, owner: Box::new(map) })
     }
 
     /// Memory that GPUs can copy from and to while the host goes on.
     pub fn pinned(len: usize, gpu: &'static Gpu) -> Result<Self> {
         let pinned = Pinned::new(gpu, len)?;
-        Ok(Self { start: pinned.start(), len, pinned: true, _owner: Box::new(pinned) })
+        Ok(Self { start: pinned.start(), len, pinned: true, owner: Box::new(pinned) })
     }
 
     pub fn is_pinned(&self) -> bool {
         self.pinned
+    }
+
+    /// Gives its pages back to the system until they are next touched, where that can be done.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write), of all its bytes.
+    pub unsafe fn release(&self) {
+        let Some(_map) = self.owner.downcast_ref::<MmapMut>() else { return };
+        // SAFETY: this zeroes the bytes, which the caller lets us write.
+        #[cfg(target_os = "linux")]
+        let _ = unsafe { _map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
     }
 
     /// # Safety

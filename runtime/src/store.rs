@@ -1,5 +1,5 @@
 //! The values of state, by name. Plans for training, validation and prediction all work in the
-//! same store, in place.
+//! same store, in place. A spooled value stays in its file until a plan needs it.
 
 #![allow(unsafe_code)]
 
@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
 
-use purine_core::{BlobType, Context, DType, Layout, Result, State, Tensor, file::Tensors};
+use purine_core::{BlobType, Context, DType, Layout, Result, State, Tensor, bail, file::Tensors};
 use purine_cuda::{Gpu, Memory};
 use purine_ops::layout::relayout;
 
@@ -16,9 +16,14 @@ use crate::arena::Arena;
 
 #[derive(Default)]
 pub struct Store {
-    entries: Mutex<BTreeMap<String, Arc<Entry>>>,
+    entries: Mutex<BTreeMap<String, Slot>>,
     /// Held by whoever touches the entries' bytes.
     access: RwLock<()>,
+}
+
+enum Slot {
+    Resident(Arc<Entry>),
+    Spooled(Tensor),
 }
 
 /// One state's value. Each GPU that uses it has a copy, and those that are behind catch up on demand.
@@ -44,7 +49,7 @@ pub enum Lease<'a> {
 }
 
 impl Store {
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Entry>>> {
+    fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Slot>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -65,20 +70,30 @@ impl Store {
 
     /// A state's entry, which gets its first value if it has none yet.
     pub fn bind(&self, state: &State, ty: &BlobType, seed: u64) -> Result<Arc<Entry>> {
-        if let Some(entry) = self.entries().get(&state.name) {
-            entry.ty.expect("the stored value", ty).within(&state.name)?;
-            return Ok(entry.clone());
+        if !self.has(&state.name) {
+            // Without the lock, so that several threads can draw values.
+            let first = Slot::Resident(Entry::holding(&state.first_value(ty, seed)?)?);
+            self.entries().entry(state.name.clone()).or_insert(first);
         }
-        // Without the lock, so that several threads can draw values.
-        let entry = Entry::holding(&state.first_value(ty, seed)?)?;
-        Ok(self.entries().entry(state.name.clone()).or_insert(entry).clone())
+        let mut entries = self.entries();
+        let Some(slot) = entries.get_mut(&state.name) else {
+            bail!("`{}` was removed while a step was being planned", state.name);
+        };
+        let entry = match slot {
+            Slot::Resident(entry) => entry.clone(),
+            Slot::Spooled(tensor) => Entry::holding(tensor)?,
+        };
+        *slot = Slot::Resident(entry.clone());
+        entry.ty.expect("the stored value", ty).within(&state.name)?;
+        Ok(entry)
     }
 
     /// Moves a value to pinned memory, unless a plan is already bound to it. Copies between it and
     /// a GPU are right either way, but only then do they leave the host free.
     pub fn pin(&self, name: &str, gpu: &'static Gpu) -> Result<()> {
         let mut entries = self.entries();
-        let unbound = entries.get_mut(name).and_then(Arc::get_mut);
+        let Some(Slot::Resident(entry)) = entries.get_mut(name) else { return Ok(()) };
+        let unbound = Arc::get_mut(entry);
         let Some(entry) = unbound.filter(|entry| !entry.host.is_pinned()) else { return Ok(()) };
         let len = entry.ty.bytes(0)?;
         let pinned = Arena::pinned(len, gpu)?;
@@ -93,41 +108,64 @@ impl Store {
         let _lease = self.lease(true);
         let mut entries = self.entries();
         for (name, tensor) in tensors {
-            match entries.get(name).filter(|entry| entry.ty == tensor.ty()) {
-                // SAFETY: the lease keeps every run and every reader out.
-                Some(entry) => unsafe { entry.write(tensor)? },
-                None => _ = entries.insert(name.clone(), Entry::holding(tensor)?),
+            match entries.get(name) {
+                Some(slot @ Slot::Resident(entry))
+                    if entry.ty == tensor.ty() && (slot.is_bound() || !tensor.is_spooled()) =>
+                {
+                    // SAFETY: the lease keeps every run and every reader out.
+                    unsafe { entry.write(tensor)? }
+                }
+                _ if tensor.is_spooled() => {
+                    entries.insert(name.clone(), Slot::Spooled(tensor.clone()));
+                }
+                _ => _ = entries.insert(name.clone(), Slot::Resident(Entry::holding(tensor)?)),
             }
         }
         Ok(())
     }
 
+    /// Moves the values whose names pass the test to temporary files, unless a plan is bound to them.
+    pub fn spool(&self, wanted: impl Fn(&str) -> bool) -> Result<()> {
+        for name in self.names(wanted) {
+            if let Some(value) = self.value(&name)? {
+                self.set(&[(name, value.spooled()?)].into())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn names(&self, wanted: impl Fn(&str) -> bool) -> Vec<String> {
+        self.entries().keys().filter(|name| wanted(name)).cloned().collect()
+    }
+
     /// Copies of the values whose names pass the test.
     pub fn get(&self, wanted: impl Fn(&str) -> bool) -> Result<Tensors> {
-        let _lease = self.lease(false);
-        let entries = self.entries();
-        let copy = |(name, entry): (&String, &Arc<Entry>)| {
-            let Entry { ty, host: memory, .. } = &**entry;
-            entry.refresh(None, false).within(name)?;
-            let mut tensor = Tensor::zeros(ty.dtype, &ty.shape.dims(0))?;
-            // SAFETY: the lease keeps every writer out.
-            tensor.bytes_mut().copy_from_slice(unsafe { memory.read(0..ty.bytes(0)?) });
-            Ok((name.clone(), relayout(&tensor, Layout::ChannelsLast, Layout::Standard)?))
-        };
-        entries.iter().filter(|(name, _)| wanted(name)).map(copy).collect()
+        let lease = self.lease(false);
+        let copy =
+            |(name, slot): (&String, &Slot)| Ok((name.clone(), slot.copy(&lease).within(name)?));
+        self.entries().iter().filter(|(name, _)| wanted(name)).map(copy).collect()
+    }
+
+    /// A copy of one value.
+    pub fn value(&self, name: &str) -> Result<Option<Tensor>> {
+        let lease = self.lease(false);
+        self.entries().get(name).map(|slot| slot.copy(&lease).within(name)).transpose()
     }
 
     /// Whether any element of an `f32` state passes the test. Nothing is copied.
     pub fn any(&self, name: &str, test: impl Fn(f32) -> bool) -> Result<bool> {
         let _lease = self.lease(false);
         let entries = self.entries();
-        let Some(entry) = entries.get(name).filter(|entry| entry.ty.dtype == DType::F32) else {
-            return Ok(false);
-        };
-        entry.refresh(None, false).within(name)?;
-        // SAFETY: the lease keeps every writer out.
-        let bytes = unsafe { entry.host.read(0..entry.ty.bytes(0)?) };
-        Ok(bytemuck::cast_slice(bytes).iter().copied().any(test))
+        let passes = |bytes: &[u8]| bytemuck::cast_slice(bytes).iter().copied().any(test);
+        match entries.get(name) {
+            Some(Slot::Spooled(tensor)) if tensor.dtype() == DType::F32 => Ok(tensor.read(passes)),
+            Some(Slot::Resident(entry)) if entry.ty.dtype == DType::F32 => {
+                entry.refresh(None, false).within(name)?;
+                // SAFETY: the lease keeps every writer out.
+                Ok(passes(unsafe { entry.host.read(0..entry.ty.bytes(0)?) }))
+            }
+            _ => Ok(false),
+        }
     }
 
     /// Forgets the values whose names pass the test, so that they start afresh.
@@ -137,7 +175,25 @@ impl Store {
 
     /// Forgets the values that no plan is bound to.
     pub fn forget_unbound(&self) {
-        self.entries().retain(|_, entry| Arc::strong_count(entry) > 1);
+        self.entries().retain(|_, slot| slot.is_bound());
+    }
+}
+
+impl Slot {
+    fn is_bound(&self) -> bool {
+        matches!(self, Self::Resident(entry) if Arc::strong_count(entry) > 1)
+    }
+
+    fn copy(&self, _: &Lease) -> Result<Tensor> {
+        let entry = match self {
+            Self::Resident(entry) => entry,
+            Self::Spooled(tensor) => return Ok(tensor.clone()),
+        };
+        entry.refresh(None, false)?;
+        let mut tensor = Tensor::zeros(entry.ty.dtype, &entry.ty.shape.dims(0))?;
+        // SAFETY: the lease keeps every writer out.
+        tensor.bytes_mut().copy_from_slice(unsafe { entry.host.read(0..entry.ty.bytes(0)?) });
+        relayout(&tensor, Layout::ChannelsLast, Layout::Standard)
     }
 }
 
@@ -207,9 +263,9 @@ impl Entry {
     /// # Safety
     /// Nothing else may be using the entry's memory.
     unsafe fn write(&self, tensor: &Tensor) -> Result<()> {
-        let stored = relayout(tensor, Layout::Standard, Layout::ChannelsLast)?;
+        let stored = tensor.read(|_| relayout(tensor, Layout::Standard, Layout::ChannelsLast))?;
         // SAFETY: the caller's promise.
-        unsafe { self.host.write(0..stored.bytes().len()) }.copy_from_slice(stored.bytes());
+        stored.read(|bytes| unsafe { self.host.write(0..bytes.len()) }.copy_from_slice(bytes));
         self.copies().host_is_behind = false;
         self.refresh(None, true)
     }

@@ -50,6 +50,9 @@ pub struct Cluster {
     /// Save memory by computing most activations again in the backward pass
     #[arg(long, help_heading = PARALLELISM)]
     recompute: bool,
+    /// Keep only a share of the weights, gradients and optimiser state on each rank
+    #[arg(long, help_heading = PARALLELISM)]
+    pub shard: bool,
     /// Let batch norm see the global batch, and not only its own replica's samples
     #[arg(long, help_heading = PARALLELISM)]
     sync_bn: bool,
@@ -175,6 +178,7 @@ impl Cluster {
         (parallel.places, parallel.micro_batches) = (self.place.clone(), self.micro_batches);
         (parallel.sync_batch_norm, parallel.wire) = (self.sync_bn, self.wire_dtype);
         parallel.recompute = self.recompute;
+        parallel.shard = self.shard;
         Ok(parallel)
     }
 }

@@ -60,6 +60,11 @@ fn work(run: &Run, job: &Job, signals: &Signals) -> Result<u8> {
     job.compare("the mode", || Some(vec![mode.name().into()]))?;
     match mode {
         Mode::Evaluate => answer::evaluate(run, job).map(|()| 0),
+        Mode::Predict | Mode::Feed if run.cluster.shard && job.size() > 1 => {
+            job.agree(Err(Error::input(
+                "rank 0 alone answers, with the whole model, so --shard is only for training and --eval",
+            )))
+        }
         Mode::Predict => job.broadcast(|| answer::predict(run)).map(|()| 0),
         Mode::Feed => job.broadcast(|| answer::feed(run)).map(|()| 0),
         Mode::Train | Mode::Benchmark => train::train(run, job, signals),

@@ -53,7 +53,7 @@ pub fn train(run: &Run, job: &Job, signals: &Signals) -> Result<u8> {
     fit = run.norms_every.into_iter().fold(fit, Fit::norms_every);
     fit = out.iter().fold(fit, Fit::out);
     fit = run.trace.iter().fold(fit, Fit::trace);
-    let fit = fit.spelled(spelling::flag).cancel(&cancel).on_event(|event| {
+    let fit = fit.discard_model().spelled(spelling::flag).cancel(&cancel).on_event(|event| {
         match *event {
             Event::Started { .. } => signals.defer(),
             Event::Step { step, .. } if run.benchmark && run.steps.is_none() => {

@@ -15,12 +15,13 @@ pub struct Route {
     pub peer: Rank,
     /// Tells the message from all others of its step, between these ranks in this direction.
     pub number: u32,
-    channel: Channel,
+    /// Its kind.
+    pub channel: Channel,
     order: u32,
 }
 
 /// The kinds of message, the small and urgent ones first. Each numbers its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Channel {
     /// A term of a sum over the ranks.
     Sum,
@@ -36,11 +37,21 @@ pub enum Channel {
     Rows,
     /// A segment of a collective that a user has wired.
     Wired,
+    /// A slice of sharded weights, to a rank that is about to use them.
+    ShardWeights,
+    /// A gradient of sharded weights, to the rank that keeps that slice.
+    ShardGradient,
 }
 
 impl Channel {
     /// The most messages of one kind in a step.
     pub const CAPACITY: usize = 1 << 28;
+
+    /// Whether a message leaves only once its receiver has said that it has room. Any other leaves at
+    /// once, and waits on the receiver's heap if it is early.
+    pub fn is_paced(self) -> bool {
+        matches!(self, Self::ShardWeights | Self::ShardGradient)
+    }
 
     /// The smallest `order` goes first. Weights and gradients share one order.
     pub fn route(self, peer: Rank, number: usize, order: usize) -> Route {
@@ -55,6 +66,11 @@ impl Route {
         u64::from(step as u16) << 32 | u64::from(self.number)
     }
 
+    /// The tag under which the receiver of a [paced](Channel::is_paced) message says that it has room.
+    pub fn ready_tag(&self, step: usize) -> u64 {
+        1 << 48 | self.tag(step)
+    }
+
     /// The smallest goes first. Bulk waits for all of an earlier step's, or a rank that is ahead would
     /// starve one that is behind of the very weights that it needs to catch up.
     pub fn priority(&self, step: usize) -> u64 {
@@ -64,7 +80,9 @@ impl Route {
             | Channel::Weights
             | Channel::Gradient
             | Channel::Rows
-            | Channel::Wired => Channel::Edge as u64 + step as u64,
+            | Channel::Wired
+            | Channel::ShardWeights
+            | Channel::ShardGradient => Channel::Edge as u64 + step as u64,
         };
         class.wrapping_mul(Channel::CAPACITY as u64) | u64::from(self.order)
     }

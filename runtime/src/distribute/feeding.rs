@@ -44,7 +44,7 @@ pub fn feed_replicas(unsplit: &Graph, local: Graph, placement: &Placement) -> Re
                 rewriter.keep(op)?;
                 continue;
             };
-            let part = parts.partition_point(|part| part.share.start < node.site.share.start);
+            let part = parts.iter().take_while(|part| part.share != node.site.share).count();
             let ty = local[node.outputs[0]].ty.clone();
             let arrived = receive(&mut rewriter.new, ty, route(Rank(0), part, load)?, &node.site)?;
             rewriter.map(node.outputs[0], arrived);

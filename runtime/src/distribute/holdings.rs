@@ -37,9 +37,11 @@ pub struct Holdings {
     pub tensors: BTreeSet<String>,
     /// Whether the weights in some rank's store can differ from the true ones.
     pub replicas_differ: bool,
+    /// Whether no rank has room for all the pieces, so that whole tensors are spooled.
+    pub is_sharded: bool,
 }
 
-fn as_stored(tensor: &Tensor) -> Result<Tensor> {
+pub fn as_stored(tensor: &Tensor) -> Result<Tensor> {
     relayout(tensor, Layout::Standard, Layout::ChannelsLast)
 }
 
@@ -48,6 +50,11 @@ pub fn floats(tensor: &mut Tensor) -> &mut [f32] {
 }
 
 impl Piece {
+    /// The same stretch of a tensor that the optimiser keeps for this piece's weight.
+    pub fn of(&self, whole: &str) -> Self {
+        Self { stored: format!("{whole}[{:?}]", self.range), whole: whole.into(), ..self.clone() }
+    }
+
     /// Its stored name, and its part of a tensor whose elements lie as they do in memory.
     pub fn cut_from(&self, tensor: &Tensor) -> Result<(String, Tensor)> {
         let Self { stored, whole, dims, range } = self;
@@ -105,26 +112,68 @@ impl Holdings {
         store: &Store,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<Tensors> {
-        let pieces = self.pieces.iter().filter(|piece| wanted(&piece.whole));
-        let pieces: BTreeMap<&str, &Piece> = pieces.map(|piece| (&*piece.stored, piece)).collect();
-        let mut mine = Tensors::new();
-        for (name, tensor) in self.store.get(|name| pieces.contains_key(name))? {
-            mine.insert(serde_json::to_string(pieces[&*name]).map_err(Error::failed)?, tensor);
-        }
-        let mut parts = Vec::new();
-        for (key, part) in job.gather_tensors(mine)?.into_iter().flatten() {
-            parts.push((serde_json::from_str(&key).map_err(Error::failed)?, part));
-        }
+        let mut all = self.join_pieces(job, &wanted, false)?;
         if let Some(table) = self.own_table() {
-            parts.extend(table.get(&wanted)?.pieces);
-        }
-        let mut all = join(parts)?;
-        for tensor in all.values_mut() {
-            *tensor = relayout(tensor, Layout::ChannelsLast, Layout::Standard)?;
+            for (name, tensor) in join(table.get(&wanted)?.pieces)? {
+                all.insert(name, relayout(&tensor, Layout::ChannelsLast, Layout::Standard)?);
+            }
         }
         let mine = store.get(|name| self.tensors.contains(name) && wanted(name))?;
         all.extend(job.gather_tensors(mine)?.into_iter().flatten());
         Ok(all)
+    }
+
+    /// The tensors that the ranks have pieces of and whose names pass the test, on rank 0 or on all.
+    /// They travel one at a time.
+    pub fn join_pieces(
+        &self,
+        job: &Job,
+        wanted: impl Fn(&str) -> bool,
+        on_all_ranks: bool,
+    ) -> Result<Tensors> {
+        let mut own: BTreeMap<&str, Vec<&Piece>> = BTreeMap::new();
+        for piece in self.pieces.iter().filter(|piece| wanted(&piece.whole)) {
+            own.entry(&piece.whole).or_default().push(piece);
+        }
+        let listed: Vec<Vec<String>> = job.gather(&own.keys().map(|&it| it.into()).collect())?;
+        let names: BTreeSet<String> =
+            job.broadcast(|| Ok(listed.into_iter().flatten().collect()))?;
+        let mut all = Tensors::new();
+        for name in &names {
+            let mine = self.values_of(own.get(&**name).map_or(&[], Vec::as_slice))?;
+            let parts =
+                if on_all_ranks { job.all_gather_tensors(mine) } else { job.gather_tensors(mine) };
+            let joined = self.whole_from(parts?);
+            // Without this wait, all that the others send would pile up in rank 0's memory.
+            all.extend(if self.is_sharded { job.agree(joined) } else { joined }?);
+        }
+        Ok(all)
+    }
+
+    /// The values of some own pieces, each under a description of the piece.
+    fn values_of(&self, pieces: &[&Piece]) -> Result<Tensors> {
+        let mut values = Tensors::new();
+        for piece in pieces {
+            let key = serde_json::to_string(piece).map_err(Error::failed)?;
+            values.extend(self.store.value(&piece.stored)?.map(|value| (key, value)));
+        }
+        Ok(values)
+    }
+
+    /// Joins what each rank has given as its [`values_of`](Self::values_of) one tensor.
+    fn whole_from(&self, parts: Vec<Tensors>) -> Result<Tensors> {
+        let described = |(key, part): (String, Tensor)| {
+            Ok((serde_json::from_str(&key).map_err(Error::failed)?, part))
+        };
+        let mut whole =
+            join(parts.into_iter().flatten().map(described).collect::<Result<Vec<_>>>()?)?;
+        for tensor in whole.values_mut() {
+            *tensor = relayout(tensor, Layout::ChannelsLast, Layout::Standard)?;
+            if self.is_sharded {
+                *tensor = tensor.spooled()?;
+            }
+        }
+        Ok(whole)
     }
 
     /// The true value of each tensor that passes the test, on every rank. For those that nobody

@@ -3,6 +3,7 @@
 //! The ranks form a [`mesh`] of replicas and stages. A replica's batch is split among its devices, and
 //! its graph is cut into stages at the edges between its [`places`]. Collectives complete its [`sums`]
 //! over samples, take its gradients in [`slices`] to their [`owners`], and bring the weights back.
+//! A replica that keeps no weights but its own slices is wired in [`shard`].
 
 mod agreement;
 mod carrier;
@@ -20,6 +21,7 @@ mod postpone;
 mod remedies;
 mod replica;
 pub mod service;
+mod shard;
 mod slices;
 mod split;
 mod steps;
@@ -51,6 +53,7 @@ use purine_core::{
 use purine_ops::{network::LOSS, optim::Optimizer, registry::register};
 pub use remedies::Trial;
 pub use replica::replica_of;
+pub use shard::{Shards, is_sharded};
 use split::split;
 pub use steps::{Bound, Cue, Steps};
 use sums::{SumOverRanks, Sums, own_term};
@@ -85,6 +88,9 @@ pub fn distribute<'a>(
     placement: &'a Placement,
 ) -> Result<Local<'a>> {
     register_ops()?;
+    if let Some(shards) = &placement.shards {
+        return shard::step(graph, optimizer, placement, shards);
+    }
     let mesh = placement.mesh;
     let me = placement.job.me();
     let mut graph = graph.clone();

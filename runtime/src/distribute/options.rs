@@ -37,6 +37,9 @@ pub struct Parallel {
     /// Whether the backward pass computes most activations again, where they would otherwise be kept
     /// for it. That saves memory and costs at most one more forward pass. The results stay the same.
     pub recompute: bool,
+    /// Whether each rank keeps only its share of the weights, the gradients and the optimiser's state,
+    /// and gathers each layer just ahead of its use. The results stay the same, up to rounding.
+    pub shard: bool,
     /// Whether batch norm sees the whole batch, rather than one replica's or micro-batch's samples.
     pub sync_batch_norm: bool,
     /// How gradients and weights travel between replicas and owners.
@@ -118,6 +121,7 @@ impl Default for Parallel {
             replicas: None,
             micro_batches: 1,
             recompute: false,
+            shard: false,
             sync_batch_norm: false,
             wire: Wire::default(),
             two_bit: None,

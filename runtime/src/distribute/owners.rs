@@ -1,7 +1,7 @@
 //! Data parallelism. A reduce-scatter takes each slice of the gradients to that slice's owner, which
 //! applies the optimiser. An all-gather takes the weights back to the replicas.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::collections::BTreeSet;
 
 use purine_compile::{
     collective::{AllGather, Group, Partition, ReduceScatter, Tag, codec::Code},
@@ -18,7 +18,7 @@ use super::{
     mesh::Axis,
     portion::Portion,
     service::{Rule, Table, Terms},
-    slices::{self, Slice},
+    slices::{self, Bucket, Slice},
     sums::{SumOverRanks, Sums},
 };
 
@@ -38,10 +38,6 @@ pub struct Owners<'a> {
     /// Where the urgent ops run.
     pub site: Site,
 }
-
-/// The numbers of the slices that share their collectives: those of one large parameter, or the one
-/// that bundles several small ones.
-pub type Bucket = Range<usize>;
 
 /// The routes of a slice's gradient and of its weights.
 pub fn routes(slice: usize, peer: Rank) -> [Route; 2] {
@@ -77,16 +73,6 @@ impl<'a> Owners<'a> {
         Ok(Self { placement, optimizer, group, parameters, slices, are_services, up, down, site })
     }
 
-    /// In the order in which the forward pass needs them.
-    pub fn buckets(&self) -> Vec<Bucket> {
-        let mut end = 0;
-        let bucket = |slices: &[Slice]| {
-            end += slices.len();
-            end - slices.len()..end
-        };
-        self.slices.chunk_by(|a, b| a.pieces[0].0 == b.pieces[0].0).map(bucket).collect()
-    }
-
     /// The indices of a bucket's parameters.
     pub fn parameters_in(&self, bucket: &Bucket) -> impl Iterator<Item = usize> {
         self.slices[bucket.start].pieces.iter().map(|&(parameter, _)| parameter)
@@ -103,12 +89,7 @@ impl<'a> Owners<'a> {
     }
 
     fn partition(&self, bucket: &Bucket) -> Partition {
-        let slices = &self.slices[bucket.clone()];
-        Partition {
-            owners: slices.iter().map(|slice| slice.owner).collect(),
-            lens: Some(slices.iter().map(Slice::len).collect()),
-            served: self.are_services,
-        }
+        Partition { served: self.are_services, ..slices::partition(&self.slices[bucket.clone()]) }
     }
 
     /// The sum of each slice of a bucket that this rank owns, given its term of every gradient.
@@ -151,7 +132,7 @@ impl<'a> Owners<'a> {
     /// rank keeps as an owner.
     pub fn wire(&self, graph: &mut Graph, grads: &[BlobId], sums: &Sums) -> Result<Vec<Piece>> {
         let site = &self.site;
-        let buckets = self.buckets();
+        let buckets = slices::buckets(&self.slices);
         let mut pairs = Vec::new();
         for bucket in &buckets {
             for (slice, total) in self.mine(bucket).zip(self.reduce_scatter(graph, bucket, grads)?)
@@ -160,8 +141,8 @@ impl<'a> Owners<'a> {
             }
         }
 
-        let step = self.count_steps(graph)?;
-        let settings = [self.wire_rate(graph, step, sums)?, step];
+        let step = count_steps(graph, site)?;
+        let settings = [wire_rate(graph, self.optimizer, step, sums, self.group.me, site)?, step];
         self.optimizer.wire_clip(graph, &mut pairs, site, |graph, mine| {
             sums.wire(graph, &SumOverRanks::NORM, mine)
         })?;
@@ -187,11 +168,11 @@ impl<'a> Owners<'a> {
         let mut pairs: Vec<_> = grads.iter().map(|&grad| (grad, grad)).collect();
         self.optimizer.wire_clip(graph, &mut pairs, &self.site, |_, squares| Ok(squares))?;
         let grads: Vec<_> = pairs.into_iter().map(|(_, grad)| grad).collect();
-        for bucket in self.buckets() {
+        for bucket in slices::buckets(&self.slices) {
             self.reduce_scatter(graph, &bucket, &grads)?;
             self.update_replica(graph, &bucket, &[])?;
         }
-        self.count_steps(graph).map(drop)
+        count_steps(graph, &self.site).map(drop)
     }
 
     /// Makes the owners' weights of a bucket the next values of the replica's parameters.
@@ -205,29 +186,8 @@ impl<'a> Owners<'a> {
         Ok(())
     }
 
-    /// A rate that is fed is rank 0's, so that no two owners can take different ones.
-    fn wire_rate(&self, graph: &mut Graph, step: BlobId, sums: &Sums) -> Result<BlobId> {
-        let mut rate = self.optimizer.wire_rate(graph, step, &self.site)?;
-        if !self.optimizer.schedule.is_fed() {
-            return Ok(rate);
-        }
-        if self.placement.job.rank() > 0 {
-            rate = graph.apply(Constant::new(0.0, &graph[rate].ty), &[], &self.site)?;
-        }
-        sums.wire(graph, &SumOverRanks::RATE, rate)
-    }
-
-    fn count_steps(&self, graph: &mut Graph) -> Result<BlobId> {
-        let (state, next) = Optimizer::wire_step(graph, "step", &self.site)?;
-        graph.add_update(Update { state, next, required: true }).map(|()| state)
-    }
-
     fn portion(&self, slice: &Slice) -> Portion {
-        let piece = |(parameter, range): &(usize, Range<usize>)| {
-            let (name, ty) = &self.parameters[*parameter];
-            Piece::master(name, ty.shape.dims(0), range.clone())
-        };
-        Portion(slice.pieces.iter().map(piece).collect())
+        Portion::of(slice, &self.parameters)
     }
 
     /// This rank's handle on the slices in their owners' services, where rank 0 puts them.
@@ -247,6 +207,31 @@ impl<'a> Owners<'a> {
         }
         Ok(table)
     }
+}
+
+/// The state that counts the steps.
+pub fn count_steps(graph: &mut Graph, site: &Site) -> Result<BlobId> {
+    let (state, next) = Optimizer::wire_step(graph, "step", site)?;
+    graph.add_update(Update { state, next, required: true }).map(|()| state)
+}
+
+/// The rate of a step. One that is fed is rank 0's, so that no two owners can take different ones.
+pub fn wire_rate(
+    graph: &mut Graph,
+    optimizer: &Optimizer,
+    step: BlobId,
+    sums: &Sums,
+    me: Rank,
+    site: &Site,
+) -> Result<BlobId> {
+    let mut rate = optimizer.wire_rate(graph, step, site)?;
+    if !optimizer.schedule.is_fed() {
+        return Ok(rate);
+    }
+    if me != Rank(0) {
+        rate = graph.apply(Constant::new(0.0, &graph[rate].ty), &[], site)?;
+    }
+    sums.wire(graph, &SumOverRanks::RATE, rate)
 }
 
 /// The names of the states in which a step's two-bit coding keeps what it still owes.

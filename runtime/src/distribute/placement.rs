@@ -1,10 +1,12 @@
 //! Which device of which rank works on which samples. All ranks hold the same table.
 
+use std::sync::Arc;
+
 use purine_core::{Device, Graph, Place, Rank, Result, Share, bail, ensure, passes::Part};
 use purine_data::Dataset;
 use serde::{Deserialize, Serialize};
 
-use super::{Parallel, Updates, Worker, mesh::Mesh, places, service};
+use super::{Parallel, Updates, Worker, mesh::Mesh, places, service, shard::Shards};
 use crate::Job;
 
 pub const MAX_BATCH: usize = 1 << 40;
@@ -20,6 +22,8 @@ pub struct Placement {
     pub listed: bool,
     /// The ranks that have no data of their own.
     pub fed: Vec<Rank>,
+    /// If each rank keeps only some slices of the weights.
+    pub shards: Option<Arc<Shards>>,
 }
 
 /// What this rank wants placed, and how.
@@ -81,12 +85,13 @@ impl Placement {
             listed: !list.is_empty(),
             workers: list,
             fed: job.ranks().filter(|rank| offers[rank.0 as usize].fed).collect(),
+            shards: None,
         };
         if !placement.listed {
             let first_stages = offers.iter().step_by(mesh.stages);
             placement.workers = first_stages.flat_map(|offer| offer.workers.clone()).collect();
         }
-        job.agree(placement.check())?;
+        job.agree(placement.check().and_then(|()| placement.shard_if_asked(request.graph)))?;
         if placement.is_asynchronous() && placement.servers().is_empty() {
             service::start(job)?;
         }
@@ -101,8 +106,18 @@ impl Placement {
         let worker = |rank| Worker { place: Place { rank, device: Device::default() }, batch };
         let workers = job.ranks().step_by(mesh.stages).map(worker).collect();
         let parallel = request.parallel.clone();
-        let placement = Self { job, parallel, mesh, workers, listed: false, fed: Vec::new() };
-        placement.check().map(|()| placement)
+        let mut placement =
+            Self { job, parallel, mesh, workers, listed: false, fed: Vec::new(), shards: None };
+        placement.check()?;
+        placement.shard_if_asked(request.graph).map(|()| placement)
+    }
+
+    /// Divides the weights of a graph among the ranks, if the options say so. A lone rank has them all.
+    pub fn shard_if_asked(&mut self, graph: &Graph) -> Result<()> {
+        if self.parallel.shard && self.job.size() > 1 {
+            self.shards = Some(Shards::new(graph, self)?.into());
+        }
+        Ok(())
     }
 
     /// Each rank of a job has so many samples, and batch norm sees them all.
@@ -115,6 +130,7 @@ impl Placement {
             workers: job.ranks().zip(batches).map(worker).collect(),
             listed: false,
             fed: Vec::new(),
+            shards: None,
         }
     }
 
@@ -131,6 +147,7 @@ impl Placement {
             workers,
             listed: false,
             fed: Vec::new(),
+            shards: None,
         }
     }
 
@@ -216,7 +233,23 @@ impl Placement {
         if parts.is_empty() {
             parts.push(Part { share: Share { start, len: 0 }, place: None });
         }
-        parts
+        if self.shards.is_some() { self.padded(&parts) } else { parts }
+    }
+
+    /// Sharded weights are gathered for each micro-batch, so every device needs as many of those. The
+    /// empty ones that this adds lie past the end of the batch, where each can have a share of its own.
+    fn padded(&self, parts: &[Part]) -> Vec<Part> {
+        let largest = self.workers.iter().map(|worker| worker.batch).max().unwrap_or(1);
+        let count = self.parallel.micro_batches.min(largest);
+        let mut padded = Vec::new();
+        for device in parts.chunk_by(|a, b| a.place == b.place) {
+            padded.extend(device);
+            for _ in device.len()..count {
+                let share = Share { start: self.batch() + 1 + padded.len(), len: 0 };
+                padded.push(Part { share, place: device[0].place });
+            }
+        }
+        padded
     }
 }
 

@@ -11,7 +11,7 @@ use purine_core::{BlobId, BlobType, Graph, Init, Result, Site, State, Update};
 use purine_ops::optim::{Optimizer, STATE_PREFIX};
 use serde::{Deserialize, Serialize};
 
-use super::holdings::Piece;
+use super::{holdings::Piece, slices::Slice};
 
 /// The pieces of weights that make up a slice.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,13 +30,25 @@ impl Piece {
 }
 
 impl Portion {
+    /// Of a slice of the parameters that have these names and types.
+    pub fn of(slice: &Slice, parameters: &[(String, BlobType)]) -> Self {
+        let piece = |(parameter, range): &(usize, Range<usize>)| {
+            let (name, ty) = &parameters[*parameter];
+            Piece::master(name, ty.shape.dims(0), range.clone())
+        };
+        Self(slice.pieces.iter().map(piece).collect())
+    }
+
     pub fn len(&self) -> usize {
         self.0.iter().map(|piece| piece.range.len()).sum()
     }
 
-    /// Adds the state of each piece.
+    /// The state of each piece, which is added unless the graph has it.
     pub fn states(&self, graph: &mut Graph, site: &Site) -> Result<Vec<BlobId>> {
         let add = |piece: &Piece| {
+            if let Some(state) = graph.find(&piece.stored) {
+                return Ok(state);
+            }
             let state = State { name: piece.stored.clone(), init: Init::ZEROS, trainable: false };
             graph.state(state, BlobType::f32([piece.range.len()]), site.place)
         };

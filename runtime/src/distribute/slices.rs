@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use purine_compile::collective::Partition;
 use purine_core::Rank;
 
 /// Tensors with fewer elements are bundled, and larger ones are cut no finer than this. A message of
@@ -22,6 +23,29 @@ pub struct Slice {
 impl Slice {
     pub fn len(&self) -> usize {
         self.pieces.iter().map(|(_, range)| range.len()).sum()
+    }
+}
+
+/// The numbers of the slices that share their collectives: those of one large parameter, or the one
+/// that bundles several small ones.
+pub type Bucket = Range<usize>;
+
+/// In the order in which the forward pass needs them.
+pub fn buckets(slices: &[Slice]) -> Vec<Bucket> {
+    let mut end = 0;
+    let bucket = |slices: &[Slice]| {
+        end += slices.len();
+        end - slices.len()..end
+    };
+    slices.chunk_by(|a, b| a.pieces[0].0 == b.pieces[0].0).map(bucket).collect()
+}
+
+/// The slices of a bucket as the segments of a collective.
+pub fn partition(slices: &[Slice]) -> Partition {
+    Partition {
+        owners: slices.iter().map(|slice| slice.owner).collect(),
+        lens: Some(slices.iter().map(Slice::len).collect()),
+        served: false,
     }
 }
 

@@ -90,6 +90,7 @@ impl Bound {
             Some(graph) => executor.rehearse(&size_names(graph))?,
             None => executor.select(&Sizes::new(), batch)?,
         }
+        holdings.store = store.clone();
         let (mut served, mut apart) = (None, None);
         if let Some(owners) = owners {
             if owners.are_services {
@@ -98,7 +99,6 @@ impl Bound {
             }
             let shares = placement.parts(job.me()).into_iter().map(|part| part.share);
             apart = placement.is_asynchronous().then(|| shares.collect());
-            holdings.store = store.clone();
             holdings.deal(store)?;
             owners.round_replica(store)?;
         }

@@ -61,6 +61,14 @@ impl Arenas {
         self.0.iter().map(|(&device, block)| (device, block.bytes))
     }
 
+    /// Gives the system the host's memory back until the next step. None may be in flight.
+    pub fn release(&mut self) {
+        for block in self.0.values() {
+            // SAFETY: only steps use these bytes, and they expect nothing of them.
+            unsafe { block.host.release() };
+        }
+    }
+
     fn meet(&self, need: &Need) -> bool {
         self.0.get(&need.device).is_some_and(|block| {
             block.bytes >= need.bytes && (need.copier.is_none() || block.host.is_pinned())

@@ -76,6 +76,12 @@ impl Executor {
         self.plans.resources.arenas.sizes()
     }
 
+    /// Lets other work have the arenas' memory until the next step.
+    pub fn release_arenas(&mut self) {
+        self.plans.resources.arenas.release();
+        crate::arena::release_free_memory();
+    }
+
     pub fn usage(&self) -> Usage {
         self.plans.resources.meter.usage()
     }

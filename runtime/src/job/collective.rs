@@ -3,13 +3,16 @@
 use std::time::Instant;
 
 use purine_core::{
-    Error, Result,
+    DType, Error, Rank, Result, Tensor,
     file::{Document, Tensors},
 };
 use purine_ops::registry;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Job, from_net};
+
+/// The most bytes of a tensor in one message of a broadcast.
+const PART_BYTES: usize = 4 << 20;
 
 fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
     serde_json::to_vec(value).map_err(Error::failed)
@@ -103,10 +106,54 @@ impl Job {
         Ok(self.all_gather(&mine)?.contains(&true))
     }
 
-    /// Rank 0's tensors, on every rank.
+    /// Rank 0's tensors, on every rank. They travel in parts, so their size has no limit.
     pub(crate) fn broadcast_tensors(&self, from_rank_0: Tensors) -> Result<Tensors> {
+        let describe =
+            |(name, it): (&String, &Tensor)| (name.clone(), it.dtype(), it.dims().into());
+        let listed: Vec<(String, DType, Vec<usize>)> =
+            self.broadcast(|| Ok(from_rank_0.iter().map(describe).collect()))?;
         let Some(net) = self.call() else { return Ok(from_rank_0) };
-        decode_tensors(&net.broadcast(encode_tensors(from_rank_0)?).map_err(from_net)?)
+        if self.rank() == 0 {
+            let send = |part: &[u8]| net.broadcast(part.into()).map(drop).map_err(from_net);
+            for tensor in from_rank_0.values() {
+                tensor.read(|bytes| bytes.chunks(PART_BYTES).try_for_each(send))?;
+            }
+            return Ok(from_rank_0);
+        }
+        let mut tensors = Tensors::new();
+        for (name, dtype, dims) in listed {
+            let mut tensor = Tensor::zeros(dtype, &dims)?;
+            for room in tensor.bytes_mut().chunks_mut(PART_BYTES) {
+                let part = net.broadcast(Vec::new()).map_err(from_net)?;
+                if part.len() != room.len() {
+                    return Err(out_of_step());
+                }
+                room.copy_from_slice(&part);
+            }
+            tensors.insert(name, tensor);
+        }
+        Ok(tensors)
+    }
+
+    /// Gives each rank the tensors that `part` makes for it on rank 0. No other rank calls that.
+    pub(crate) fn scatter_tensors(
+        &self,
+        part: impl Fn(Rank) -> Result<Tensors>,
+    ) -> Result<Tensors> {
+        let Some(net) = self.call() else { return part(Rank(0)) };
+        let mut failure = None;
+        let encoded = |rank| {
+            let bytes = part(Rank(rank as u32)).and_then(encode_tensors);
+            bytes.inspect_err(|error| self.fail(failure.insert(error.clone()))).unwrap_or_default()
+        };
+        let mine = net.scatter(encoded).map_err(from_net);
+        failure.map_or_else(|| decode_tensors(&mine?), Err)
+    }
+
+    /// Every rank's tensors, on every rank.
+    pub(crate) fn all_gather_tensors(&self, mine: Tensors) -> Result<Vec<Tensors>> {
+        let all = self.all_gather_bytes(encode_tensors(mine)?)?;
+        all.into_iter().map(|bytes| decode_tensors(&bytes)).collect()
     }
 
     /// Every rank's tensors on rank 0, and nothing on the others.

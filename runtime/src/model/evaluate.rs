@@ -10,7 +10,7 @@ use purine_ops::{
     passes::{Mode, for_inference, in_mode},
 };
 
-use super::{Model, compare_with_rank_0, share_state};
+use super::{Model, compare_with_rank_0, ranks::share_state, share_unsharded_state};
 use crate::{
     Cancel, Job, Parallel,
     distribute::{Bound, Cue, Placement, Trial, on_one_rank},
@@ -94,6 +94,11 @@ impl Evaluator {
     /// Whether this rank measures by itself, and so needs all the weights.
     pub fn is_of_a_shard(&self) -> bool {
         self.is_of_a_shard
+    }
+
+    /// Lets other work have its memory until it runs again.
+    pub fn release_arenas(&mut self) {
+        self.step.executor.release_arenas();
     }
 
     /// The results on the whole set, or `None` if it was cancelled.
@@ -213,9 +218,17 @@ impl Model {
         let job = &self.machine.job;
         job.together(|| {
             compare_with_rank_0(self, "evaluate", &[("the data", Some(dataset))])?;
-            let (model, request) = self.as_on_rank_0(metrics, top_k)?;
+            let (mut model, request) = self.as_on_rank_0(metrics, top_k)?;
             let placement =
                 Placement::of(self.placement_request(), self.recipe.batch_size, dataset)?;
+            match &placement.shards {
+                // A rank that measures samples of its own needs all the weights.
+                Some(shards) if !job.any(dataset.is_shard())? => {
+                    share_unsharded_state(self, self.recipe.seed)?;
+                    model = model.with_shards(shards)?;
+                }
+                _ => share_state(self, self.recipe.seed)?,
+            }
             let normalization = model.normalization.as_ref();
             let evaluator = Evaluator::new(&model, dataset, normalization, placement, &request);
             let measured = job.agree(evaluator)?.run(cancel)?;
@@ -241,6 +254,7 @@ impl Model {
         job.together(|| {
             compare_with_rank_0(self, "evaluate on shards", &[])?;
             let (model, request) = self.as_on_rank_0(metrics, top_k)?;
+            share_state(self, self.recipe.seed)?;
             let alone = model.alone()?;
             let mut graph = with_ignored_labels(&alone.placed_graph()?)?;
             let heads = alone.heads(&graph);
@@ -249,13 +263,12 @@ impl Model {
         })
     }
 
-    /// A handle with rank 0's weights and preprocessing, and what all ranks are to measure.
+    /// A handle with rank 0's preprocessing, and what all ranks are to measure.
     fn as_on_rank_0(&self, metrics: Vec<Metric>, top_k: Option<usize>) -> Result<(Self, Request)> {
         let job = &self.machine.job;
         let (normalization, top_k) = job.broadcast(|| Ok((self.normalization.clone(), top_k)))?;
         let request = Request { metrics, top_k, confusion: false };
         request.compare(job)?;
-        share_state(self, self.recipe.seed)?;
         Ok((Self { normalization, ..self.preprocessed_as_on_rank_0()? }, request))
     }
 

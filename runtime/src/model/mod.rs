@@ -47,7 +47,7 @@ use purine_ops::{
     passes::for_inference,
     registry, zoo,
 };
-pub(crate) use ranks::{compare_with_rank_0, share_state};
+pub(crate) use ranks::{compare_with_rank_0, share_unsharded_state};
 use serde::{Deserialize, Serialize};
 pub use tables::TableDesign;
 

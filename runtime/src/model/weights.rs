@@ -68,8 +68,13 @@ impl Model {
 
     /// Gives its starting value to each weight that has none.
     pub(crate) fn initialise(&self, seed: u64) -> Result<()> {
-        let weights: Vec<_> =
-            self.graph.states().filter(|(state, _)| self.has_weight(&state.name)).collect();
+        self.initialise_where(seed, |_| true)
+    }
+
+    /// As [`initialise`](Self::initialise), for the weights whose names pass the test.
+    pub(crate) fn initialise_where(&self, seed: u64, wanted: impl Fn(&str) -> bool) -> Result<()> {
+        let lacks = |name: &str| self.has_weight(name) && !self.store.has(name) && wanted(name);
+        let weights: Vec<_> = self.graph.states().filter(|(state, _)| lacks(&state.name)).collect();
         let outcomes: Vec<_> = weights.iter().map(|_| OnceLock::new()).collect();
         self.machine.cpus(1)?[0].pool.for_each(weights.len(), |index| {
             let (state, blob) = weights[index];

@@ -6,11 +6,25 @@ use std::collections::HashSet;
 use purine_core::{Result, file::Tensors};
 use purine_ops::{Recipe, optim::AVERAGE_PREFIX};
 
-use crate::{Model, distribute::Holdings};
+use crate::{
+    Model,
+    distribute::{Holdings, Shards},
+};
 
 /// Lets each average that the model lacks start from its weight, before the step is planned.
-pub fn begin(model: &Model, Recipe { optimizer, seed, .. }: &Recipe) -> Result<()> {
+pub fn begin(model: &Model, recipe: &Recipe, shards: Option<&Shards>) -> Result<()> {
+    let Recipe { optimizer, seed, .. } = recipe;
     if optimizer.ema.is_none() {
+        return Ok(());
+    }
+    if let Some(shards) = shards {
+        for piece in shards.own_pieces().filter(|piece| !optimizer.freezes(&piece.whole)) {
+            let average = piece.of(&name_for(&piece.whole)).stored;
+            if !model.store.has(&average) {
+                let weight = model.store.value(&piece.stored)?;
+                model.store.set(&weight.map(|it| (average, it)).into_iter().collect())?;
+            }
+        }
         return Ok(());
     }
     model.initialise(*seed)?;
@@ -35,4 +49,16 @@ pub fn swap_in(model: &Model, holdings: &Holdings) -> Result<Tensors> {
     let own = model.store.get(|name| averages.contains_key(name))?;
     model.store.set(&averages)?;
     Ok(own)
+}
+
+/// Exchanges this rank's shards of the weights with their averages, if it keeps any.
+pub fn swap_pieces(model: &Model, holdings: &Holdings) -> Result<()> {
+    let store = &model.store;
+    for piece in holdings.pieces.iter().filter(|piece| model.has_weight(&piece.whole)) {
+        let name = piece.of(&name_for(&piece.whole)).stored;
+        let Some(average) = store.value(&name)? else { continue };
+        let Some(weight) = store.value(&piece.stored)? else { continue };
+        store.set(&[(piece.stored.clone(), average), (name, weight)].into())?;
+    }
+    Ok(())
 }

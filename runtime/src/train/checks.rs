@@ -4,7 +4,11 @@ use purine_core::{Result, autodiff};
 use purine_data::Dataset;
 use purine_ops::optim::Optimizer;
 
-use crate::{Metrics, Model};
+use crate::{
+    Cancel, Metrics, Model,
+    distribute::{Placement, Shards},
+    model::Evaluator,
+};
 
 /// How many parameters a notice names.
 const NAMED: usize = 8;
@@ -42,7 +46,6 @@ pub fn final_loss_unless_finite(
     validation: Option<Metrics>,
 ) -> Result<Option<f64>> {
     let mut is_suspect = validation.is_some_and(|metrics| !metrics.loss.is_finite());
-    let is_large = |value: f32| value.is_nan() || value.abs() > LARGE_WEIGHT;
     for name in model.parameter_names() {
         is_suspect |= model.store.any(&name, is_large)?;
     }
@@ -52,4 +55,34 @@ pub fn final_loss_unless_finite(
     // A run is not lost for want of a look at it.
     let probed = model.alone().and_then(|model| model.evaluate(&train.head(PROBED)?));
     Ok(probed.ok().map(|metrics| metrics.loss).filter(|loss| !loss.is_finite()))
+}
+
+/// As [`final_loss_unless_finite`], for sharded weights. All ranks call this together.
+pub fn final_loss_of_shards(
+    model: &Model,
+    train: &Dataset,
+    validation: Option<Metrics>,
+    placement: &Placement,
+    shards: &Shards,
+) -> Result<Option<f64>> {
+    let job = &placement.job;
+    let mut is_suspect = validation.is_some_and(|metrics| !metrics.loss.is_finite());
+    for piece in shards.own_pieces() {
+        is_suspect |= model.store.any(&piece.stored, is_large)?;
+    }
+    // The ranks can look only at samples that they all have.
+    if !job.any(is_suspect)? || job.any(train.is_shard() || train.is_stand_in())? {
+        return Ok(None);
+    }
+    let normalization = model.normalization.as_ref();
+    let evaluator = train.head(PROBED).and_then(|head| {
+        Evaluator::new(model, &head, normalization, placement.clone(), &Default::default())
+    });
+    let Ok(mut evaluator) = job.agree(evaluator) else { return Ok(None) };
+    let probed = evaluator.run(&Cancel::new())?;
+    Ok(probed.map(|measured| measured.metrics.loss).filter(|loss| !loss.is_finite()))
+}
+
+fn is_large(weight: f32) -> bool {
+    weight.is_nan() || weight.abs() > LARGE_WEIGHT
 }

@@ -35,6 +35,8 @@ pub struct Fit<'a> {
     pub(super) trace: Option<PathBuf>,
     pub(super) cancel: Cancel,
     listeners: Vec<Listener<'a>>,
+    listeners_ignore_model: bool,
+    pub(super) discards_model: bool,
     spelling: Option<Spelling>,
 }
 
@@ -153,6 +155,24 @@ impl<'a> Fit<'a> {
     pub fn on_event(mut self, listener: impl FnMut(&Event) + 'a) -> Self {
         self.listeners.push(Box::new(listener));
         self
+    }
+
+    /// Says whether the listeners leave the model that [`Event::Epoch`] lends them alone. Sharded
+    /// weights then need not be gathered for them.
+    #[doc(hidden)]
+    pub fn listeners_ignore_model(self, ignore: bool) -> Self {
+        Self { listeners_ignore_model: ignore, ..self }
+    }
+
+    /// Says that neither the listeners nor the caller will use the model again. Sharded weights are
+    /// then gathered only to be saved.
+    #[doc(hidden)]
+    pub fn discard_model(self) -> Self {
+        Self { listeners_ignore_model: true, discards_model: true, ..self }
+    }
+
+    pub(super) fn lends_model(&self) -> bool {
+        !self.listeners.is_empty() && !self.listeners_ignore_model
     }
 
     /// Has notices and the report write settings as a front end does.

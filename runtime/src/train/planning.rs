@@ -1,5 +1,7 @@
 //! Builds and plans the steps of a run.
 
+use std::collections::HashSet;
+
 use purine_core::{Error, ErrorKind, Result};
 use purine_data::Dataset;
 use purine_ops::{
@@ -75,7 +77,9 @@ pub fn plan_training(
     let step = Bound::new(&graph, Some(&optimizer), &placement, resources, recipe.seed)?;
     // A checkpoint's whole optimiser state has now been dealt out to its owners.
     let graph = step.executor.graph();
-    model.store.forget(|name| name.starts_with(STATE_PREFIX) && graph.find(name).is_none());
+    let held: HashSet<_> = step.holdings.pieces.iter().map(|piece| &*piece.stored).collect();
+    let is_used = |name: &str| graph.find(name).is_some() || held.contains(name);
+    model.store.forget(|name| name.starts_with(STATE_PREFIX) && !is_used(name));
     // A graph of their own keeps their loading out of the steps' times.
     let norms = |_| {
         let (graph, _) = training_graph(model, train, recipe, &Request::default())?;

@@ -61,7 +61,7 @@ impl Snapshot {
         let mut snapshot = Self { position, own: Spool::new(), served: Spool::new() };
         let mut is_sound = snapshot.served.append(served_state(model, step)?).unwrap_or(false);
         for name in updated_states(step) {
-            let value = model.store.get(|other| other == name)?;
+            let value = model.store.value(name)?.map(|it| (name.into(), it)).into_iter().collect();
             is_sound = is_sound && snapshot.own.append(value).unwrap_or(false);
         }
         Ok((!model.machine.job.any(!is_sound)?).then_some(snapshot))

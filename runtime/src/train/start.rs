@@ -19,9 +19,9 @@ use super::{
 };
 use crate::{
     Model,
-    distribute::{Placement, Worker},
+    distribute::{Placement, Shards, Worker},
     metric::Request,
-    model::{Drawn, augmentation_of, compare_with_rank_0, share_state},
+    model::{Drawn, augmentation_of, compare_with_rank_0, share_unsharded_state},
 };
 
 pub struct Start {
@@ -108,7 +108,7 @@ impl Start {
         if job.rank() > 0 {
             progress.tallies = Default::default();
         }
-        share_state(model, recipe.seed)?;
+        share_unsharded_state(model, recipe.seed)?;
         if let Some(notice) = train.movement_notice(&augmentation_of(&recipe)) {
             fit.tell(Event::Notice(&notice));
         }
@@ -131,6 +131,9 @@ impl Start {
             balance(model, &train, &recipe, &mut placement, fit)?;
         }
         job.agree(check_batch_norms(model, &train, &placement, fit))?;
+        if let Some(shards) = &placement.shards {
+            deal_shards(model, shards, recipe.seed)?;
+        }
         progress.balanced = placement.parallel.balance || kept && progress.balanced;
         progress.workers = placement.workers.clone();
         settle(&mut progress, recipe, orders.resumed, fit);
@@ -141,6 +144,14 @@ impl Start {
         let train = train.in_batches_of(placement.batch());
         Ok(Self { train, progress, placement, folder, orders, request })
     }
+}
+
+/// Gives each rank its shards, and takes any whole weights out of its memory.
+fn deal_shards(model: &Model, shards: &Shards, seed: u64) -> Result<()> {
+    let Model { graph, store, machine, .. } = model;
+    machine.job.agree(store.spool(|name| model.shards(name)))?;
+    shards.deal_weights(&machine.job, graph, [store, store], seed)?;
+    shards.deal_optimizer_state(&machine.job, store)
 }
 
 fn brief(

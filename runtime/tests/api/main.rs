@@ -23,6 +23,7 @@ mod replicas;
 mod replicated;
 mod reports;
 mod segmentation;
+mod shards;
 mod steering;
 mod stored;
 mod stores;

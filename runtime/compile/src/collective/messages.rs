@@ -2,12 +2,15 @@
 //! the terms in the group's order. So each member sends as few bytes as it can, and a sum has the
 //! same bits whoever owns it.
 
-use purine_core::{BlobId, BlobType, Graph, Rank, Result, Rewriter, Site, structural::Add};
+use std::collections::HashMap;
+
+use purine_core::{AnyOp, BlobId, BlobType, Graph, Rank, Result, Rewriter, Site, structural::Add};
 
 use super::{
     AllGather, AllReduce, Group, Partition, ReduceScatter,
     codec::{Code, decode, encode, message_type},
     is_collective,
+    ordering::put_off_endings,
     partition::{overlaps, sizes},
     splice::{Stretch, flatten, splice, whole},
 };
@@ -22,10 +25,13 @@ pub fn lower(graph: &Graph) -> Result<Graph> {
         return Ok(graph.clone());
     }
     let mut rewriter = Rewriter::new(graph)?;
+    let mut encoded = HashMap::new();
+    let mut paced = Vec::new();
     for op in graph.ops() {
         let node = &graph[op];
         let inputs = rewriter.inputs(op);
-        let mut wiring = Wiring::new(&mut rewriter.new, &node.site);
+        let first_node = rewriter.new.node_count();
+        let mut wiring = Wiring::new(&mut rewriter.new, &node.site, &mut encoded);
         let outputs = if let Some(end) = node.op.downcast::<AllReduce>() {
             wiring.all_reduce(end, &inputs)?
         } else if let Some(end) = node.op.downcast::<ReduceScatter>() {
@@ -37,8 +43,18 @@ pub fn lower(graph: &Graph) -> Result<Graph> {
             continue;
         };
         node.outputs.iter().zip(outputs).for_each(|(&old, new)| rewriter.map(old, new));
+        if is_paced(&node.op) {
+            paced.push(first_node..rewriter.new.node_count());
+        }
     }
-    rewriter.finish()
+    let lowered = rewriter.finish()?;
+    if paced.is_empty() { Ok(lowered) } else { put_off_endings(&lowered, &paced) }
+}
+
+fn is_paced(op: &AnyOp) -> bool {
+    let gather = op.downcast::<AllGather>().map(|end| end.tag);
+    let scatter = op.downcast::<ReduceScatter>().map(|end| end.tag);
+    gather.or(scatter).is_some_and(|tag| tag.channel.is_paced())
 }
 
 /// This member's term of one segment.
@@ -53,11 +69,13 @@ struct Wiring<'a> {
     site: &'a Site,
     /// Where they are cut, coded and joined.
     host: Site,
+    /// The message for each segment that has been gathered. Sharded weights are gathered repeatedly.
+    encoded: &'a mut HashMap<BlobId, BlobId>,
 }
 
 impl<'a> Wiring<'a> {
-    fn new(graph: &'a mut Graph, site: &'a Site) -> Self {
-        Self { graph, site, host: site.on(site.place.host()) }
+    fn new(graph: &'a mut Graph, site: &'a Site, encoded: &'a mut HashMap<BlobId, BlobId>) -> Self {
+        Self { graph, site, host: site.on(site.place.host()), encoded }
     }
 
     fn all_reduce(&mut self, end: &AllReduce, terms: &[BlobId]) -> Result<Vec<BlobId>> {
@@ -137,7 +155,11 @@ impl<'a> Wiring<'a> {
                 continue;
             }
             let values = *own.next().expect("the op has an input for each of its segments");
-            let message = encode(self.graph, *code, values, "", &self.host)?;
+            let message = match self.encoded.get(&values) {
+                Some(&message) => message,
+                None => encode(self.graph, *code, values, "", &self.host)?,
+            };
+            self.encoded.insert(values, message);
             for peer in group.peers() {
                 send(self.graph, message, None, route(segment, peer))?;
             }

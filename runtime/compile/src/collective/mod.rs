@@ -9,12 +9,14 @@ pub mod codec;
 mod members;
 mod messages;
 pub mod nccl;
+mod ordering;
 mod partition;
 pub mod splice;
 
 use codec::Code;
 pub use members::spread;
 pub use messages::lower;
+pub use ordering::keep_after_inputs;
 pub use partition::Partition;
 use purine_core::{
     AnyOp, Backward, Batching, BlobType, DType, Op, Rank, Result, Shape, Sizes, bail, ensure,

@@ -76,7 +76,7 @@ impl Op for Splice {
 }
 
 /// The row-major position of the element that lies at `index` in memory.
-fn position(dims: &[usize], index: usize) -> usize {
+pub fn position(dims: &[usize], index: usize) -> usize {
     let &[_, channels, height, width] = dims else { return index };
     let (pixels, pixel) = (height * width, index / channels);
     (pixel / pixels * channels + index % channels) * pixels + pixel % pixels

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use purine_core::{BlobId, Context, Graph, OpId, OpNode, Origin, Place, Result};
 
-use super::ALIGNMENT;
+use super::{ALIGNMENT, sharded};
 use crate::{
     gpu::{is_gpu, uses_gpus},
     kernel::can_overwrite,
@@ -117,6 +117,9 @@ struct Uses<'a> {
     last_read: Vec<Option<(OpId, usize)>>,
     /// The blobs whose buffers an output has taken over.
     overwritten: HashSet<BlobId>,
+    is_sharded: bool,
+    /// The blobs that are kept past their last read, and until which op.
+    kept_until: HashMap<BlobId, OpId>,
 }
 
 impl<'a> Uses<'a> {
@@ -138,12 +141,16 @@ impl<'a> Uses<'a> {
             fetched: graph.outputs().iter().map(|&(_, blob)| blob).collect(),
             last_read,
             overwritten: HashSet::new(),
+            is_sharded: sharded::is_sharded(graph),
+            kept_until: sharded::sent_by(graph),
         }
     }
 
     fn span(&self, blob: BlobId) -> [usize; 2] {
         let first = self.graph[blob].producer().map_or(0, |op| self.positions[op.index()]);
-        [first, self.last_read[blob.index()].map_or(first, |(op, _)| self.positions[op.index()])]
+        let last_read = self.last_read[blob.index()].map(|(op, _)| op);
+        let last = last_read.max(self.kept_until.get(&blob).copied());
+        [first, last.map_or(first, |op| self.positions[op.index()])]
     }
 
     fn life(&self, blob: BlobId) -> Life {
@@ -164,6 +171,8 @@ impl<'a> Uses<'a> {
             arrives && is_gpu(place.device) && self.life(producer.inputs[0]) == Life::Alternating;
         if self.fetched.contains(&blob) || runs_ahead || early {
             Life::Alternating
+        } else if self.is_sharded && sharded::shares_memory(graph, blob) {
+            Life::Shared
         } else if arrives || leaves || travels || graph.consumers(blob).count() > MAX_SHARED_READERS
         {
             Life::Private

@@ -10,6 +10,7 @@ mod chain;
 mod hazards;
 mod packing;
 mod prepare;
+mod sharded;
 mod urgency;
 
 use std::{ops::Range, sync::Arc};

@@ -21,6 +21,9 @@ impl Trainer<'_, '_> {
         if self.progress.position.sample > 0 {
             self.gather_tallies()?;
         }
+        if self.step.holdings.is_sharded {
+            self.step.executor.release_arenas();
+        }
         let model = self.model;
         let Bound { executor, holdings, .. } = &self.step;
         let held = holdings.gather(self.job, &model.store, |_| true)?;

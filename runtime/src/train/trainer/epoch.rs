@@ -38,6 +38,9 @@ impl Trainer<'_, '_> {
     /// Does something while the model has the weights that the run would end with: their average,
     /// if one is kept.
     fn with_final_weights<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.placement.shards.is_some() {
+            return self.with_final_shards(work);
+        }
         let is_last = self.progress.position.step == self.progress.last_step();
         let measures_alone = self.evaluator.as_ref().is_some_and(Evaluator::is_of_a_shard);
         if self.step.is_apart() || is_last || measures_alone {
@@ -118,7 +121,9 @@ impl Trainer<'_, '_> {
             return Ok(());
         }
         let model = self.model_so_far();
-        let averaged = self.progress.recipe.optimizer.ema.map(|_| model.parameter_names());
+        // The averages have been put into the model, unless they have been put into the shards.
+        let ema = self.progress.recipe.optimizer.ema.filter(|_| self.placement.shards.is_none());
+        let averaged = ema.map(|_| model.parameter_names());
         let averaged: HashSet<_> = averaged.into_iter().flatten().collect();
         let is_away =
             |name: &str| self.scattered && model.has_weight(name) && !averaged.contains(name);

@@ -5,6 +5,7 @@ mod checkpoint;
 mod divergence;
 mod epoch;
 mod series;
+mod sharded;
 
 use std::time::Instant;
 
@@ -76,10 +77,10 @@ impl<'a, 'f> Trainer<'a, 'f> {
         let validation =
             data.validation.as_ref().map(|set| job.shared_if_alike(set)).transpose()?;
         let plan = || {
-            average::begin(model, recipe)?;
+            average::begin(model, recipe, placement.shards.as_deref())?;
             let planned = plan_training(model, &train, &progress, &placement, orders, &request)
                 .map_err(|error| with_remedies(error, model, &train, &progress, &placement))?;
-            model.initialise(recipe.seed)?;
+            model.initialise_where(recipe.seed, |name| !model.shards(name))?;
             let feeds_rate = orders.is_steered && (job.rank() == 0 || planned.step.is_apart());
             let course = Course::new(&train, &progress, feeds_rate);
             course.rate(&progress, progress.position.step)?;
@@ -120,6 +121,9 @@ impl<'a, 'f> Trainer<'a, 'f> {
         let workers = &progress.workers;
         fit.tell(Event::Started { recipe, workers, step, last_step, earlier_epochs });
         measures.scorer.notice.iter().for_each(|notice| fit.tell(Event::Notice(notice)));
+        if placement.shards.is_some() && evaluator.as_ref().is_some_and(Evaluator::is_of_a_shard) {
+            fit.tell(Event::Warning(sharded::VALIDATES_ALONE));
+        }
         untrained.inspect(|warning| fit.tell(Event::Warning(warning)));
         Ok(Self {
             model,
@@ -214,12 +218,16 @@ impl<'a, 'f> Trainer<'a, 'f> {
             }
         }
         self.save_checkpoint()?;
-        self.bring_weights_home()?;
+        if self.placement.shards.is_some() {
+            self.end_sharding()?;
+        } else {
+            self.bring_weights_home()?;
+        }
         match job.agree(self.fit.cancel.outcome()) {
             Err(cause) if cause.kind() == ErrorKind::Interrupted => self.interruption = Some(cause),
             outcome => outcome?,
         }
-        if self.progress.recipe.optimizer.ema.is_some() {
+        if self.progress.recipe.optimizer.ema.is_some() && self.placement.shards.is_none() {
             average::swap_in(self.model, &self.step.holdings)?;
         }
         let model = self.model_so_far();
@@ -248,10 +256,17 @@ impl<'a, 'f> Trainer<'a, 'f> {
     }
 
     fn check_final_weights(&mut self, validation: Option<Metrics>) -> Result<()> {
-        let loss: Option<String> = self.job.broadcast(|| {
-            let loss = checks::final_loss_unless_finite(self.model, self.train, validation)?;
-            Ok(loss.map(|loss| loss.to_string()))
-        })?;
+        let Self { model, train, placement, .. } = self;
+        let loss: Option<String> = match &placement.shards {
+            Some(shards) => {
+                checks::final_loss_of_shards(model, train, validation, placement, shards)?
+                    .map(|loss| loss.to_string())
+            }
+            None => self.job.broadcast(|| {
+                let loss = checks::final_loss_unless_finite(model, train, validation)?;
+                Ok(loss.map(|loss| loss.to_string()))
+            })?,
+        };
         let Some(loss) = loss else { return Ok(()) };
         let step = self.progress.position.step;
         let cause = format!("the loss became {loss} after step {step}");
