@@ -11,7 +11,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import tasks
 from hosts import BITS_PER_BYTE
@@ -49,8 +48,8 @@ class Link:
 class Message:
     is_send: bool
     peer: int
-    # "gradient", "weights", "sharded weights" or "other".
-    carries: str
+    # As `Channel` in runtime/compile/src/message.rs names it.
+    channel: str
     number: int
     size: int
     priority: int
@@ -104,41 +103,53 @@ class Job:
     def __init__(self, plan: Plan, work_per_second: float, link: Link) -> None:
         self.nodes = plan.nodes
         self.peers = plan.ranks - 1
+        self.work_per_second = work_per_second
         self.link = link
         self.tasks: list[Task] = []
-        # A message is posted once its edges allow, and travels once the other end is ready too.
-        self.starts: list[Task] = []
-        self.ends: list[Task] = []
-        self.messages: dict[int, Message] = {}
-        for line, node in enumerate(plan.nodes):
-            if node.message:
-                self.messages[line] = node.message
-                self.starts.append(self.add(Task()))
-                self.ends.append(self.transfer(node.message))
-                self.starts[line].same_step.append(self.ends[line])
-            else:
-                kernel = Task({"core": node.work / work_per_second}, priority=node.priority)
-                self.starts.append(self.add(kernel))
-                self.ends.append(kernel)
+        # For each node. A message is posted once its edges allow, and then has yet to travel.
+        self.starts = [self.add(Task()) if it.message else self.kernel(it) for it in plan.nodes]
+        self.ends = list(self.starts)
+        self.messages = {line: it.message for line, it in enumerate(plan.nodes) if it.message}
+        # For each message, what tells the other end of it.
+        self.notices: dict[int, Task] = {}
+        for line, message in self.messages.items():
+            self.ends[line] = self.transfer(message)
+            self.notices[line] = self.notice(message, self.starts[line])
+            self.notices[line].same_step.append(self.ends[line])
         for node, end in zip(plan.nodes, self.ends, strict=True):
             end.same_step += [self.starts[line] for line in node.same_step]
             end.next_step += [self.starts[line] for line in node.next_step]
         self.mirror_sums()
-        self.mirror_gradients()
+        self.mirror_gradients("Gradient")
         self.answer_gradients()
-        self.mirror_gathers()
+        self.mirror_gradients("ShardGradient")
+        self.mirror_requests("ShardGradient")
+        self.mirror_requests("ShardWeights")
+        self.await_updates()
 
     def add(self, task: Task) -> Task:
         self.tasks.append(task)
         return task
 
+    def kernel(self, node: Node) -> Task:
+        return self.add(Task({"core": node.work / self.work_per_second}, priority=node.priority))
+
+    def notice(self, message: Message, posting: Task) -> Task:
+        """In a sharded step, a receiver asks for each message with a small one of its own."""
+        if message.is_send or not message.channel.startswith("Shard"):
+            return posting
+        link = self.link
+        request = Task({"out": link.seconds_per_message}, link.latency, link.window_seconds)
+        posting.same_step.append(request)
+        return self.add(request)
+
     def transfer(self, message: Message) -> Task:
         link = self.link
         one_copy = link.seconds(message.size) + link.seconds_per_message
         seconds = {"out" if message.is_send else "in": one_copy}
-        if message.is_send and message.carries == "gradient":
+        if message.is_send and message.channel.endswith("Gradient"):
             seconds[f"into {message.peer}"] = self.peers * one_copy
-        if not message.is_send and message.carries.endswith("weights"):
+        if not message.is_send and message.channel.endswith("Weights"):
             seconds[f"out of {message.peer}"] = self.peers * one_copy
         task = Task(seconds, link.latency, link.window_seconds)
         task.priority = message.priority
@@ -148,48 +159,48 @@ class Job:
             task.same_step.append(self.add(handling))
         return self.add(task)
 
-    def by_number(self, carries: str, *, is_send: bool) -> dict[int, list[int]]:
+    def by_number(self, channel: str, *, is_send: bool) -> dict[int, list[int]]:
         """The lines of one kind of message, by their number."""
         lines = defaultdict(list)
         for line, message in self.messages.items():
-            if (message.carries, message.is_send) == (carries, is_send):
+            if (message.channel, message.is_send) == (channel, is_send):
                 lines[message.number].append(line)
         return dict(lines)
 
     def mirror_sums(self) -> None:
         """Where all ranks send to all, the others do so when rank 0 does."""
-        sends = self.by_number("other", is_send=True)
-        for number, receives in self.by_number("other", is_send=False).items():
+        sends = self.by_number("Sum", is_send=True)
+        for number, receives in self.by_number("Sum", is_send=False).items():
             self.starts[sends[number][0]].same_step += [self.ends[line] for line in receives]
 
-    def mirror_gradients(self) -> None:
+    def mirror_gradients(self, channel: str) -> None:
         """The others send their terms of rank 0's slice when its own term is ready."""
         readers = {read: node for node in self.nodes for read in node.reads}
-        for receives in self.by_number("gradient", is_send=False).values():
+        for receives in self.by_number(channel, is_send=False).values():
             first = min(receives)
             for own in (read for read in readers[first].reads if read < first):
                 self.ends[own].same_step += [self.ends[line] for line in receives]
 
     def answer_gradients(self) -> None:
         """An owner sends a replica's weights once it has all their gradients."""
-        sends = self.by_number("gradient", is_send=True)
-        for number, (receive,) in self.by_number("weights", is_send=False).items():
+        sends = self.by_number("Gradient", is_send=True)
+        for number, (receive,) in self.by_number("Weights", is_send=False).items():
             self.ends[sends[number][0]].same_step.append(self.ends[receive])
 
-    def mirror_gathers(self) -> None:
-        """Sharded weights leave on request, once their owner has the last step's gradients."""
-        receives = self.by_number("sharded weights", is_send=False)
+    def mirror_requests(self, channel: str) -> None:
+        """The others ask for a message of rank 0's when it asks for the one before."""
+        receives = self.by_number(channel, is_send=False)
         numbers = sorted(receives)
-        for number, sends in self.by_number("sharded weights", is_send=True).items():
-            # The others ask for rank 0's slice when it asks for the one before.
-            (neighbour,) = receives[numbers[max(bisect_left(numbers, number) - 1, 0)]]
-            self.starts[neighbour].same_step += [self.ends[line] for line in sends]
+        for number, sends in self.by_number(channel, is_send=True).items():
+            if earlier := bisect_left(numbers, number):
+                request = self.notices[receives[numbers[earlier - 1]][0]]
+                request.same_step += [self.ends[line] for line in sends]
 
-        gradients, weights = defaultdict(list), defaultdict(list)
-        for (line,) in self.by_number("gradient", is_send=True).values():
-            gradients[self.messages[line].peer].append(self.ends[line])
-        for (line,) in receives.values():
-            weights[self.messages[line].peer].append(self.ends[line])
-        for owner in weights:
-            for gradient, slice_of_weights in product(gradients[owner], weights[owner]):
-                gradient.next_step.append(slice_of_weights)
+    def await_updates(self) -> None:
+        """An owner sends sharded weights only once it has all the gradients of the step before."""
+        updates: dict[int, Task] = defaultdict(lambda: self.add(Task()))
+        for line, message in self.messages.items():
+            if (message.channel, message.is_send) == ("ShardGradient", True):
+                self.ends[line].same_step.append(updates[message.peer])
+            if (message.channel, message.is_send) == ("ShardWeights", False):
+                updates[message.peer].next_step.append(self.ends[line])

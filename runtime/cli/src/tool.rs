@@ -56,6 +56,9 @@ pub enum Tool {
         /// Plan that step to compute most activations again in the backward pass
         #[arg(long, requires = "train")]
         recompute: bool,
+        /// Let those ranks shard the weights, as purine-run does with this option
+        #[arg(long, requires = "ranks")]
+        shard: bool,
         /// Show the graph after a pass: prune, collectives, simplify, fold, stage, copies, precision, decompose,
         /// lower, parts, duplicates, derive, epilogues, recompute, fuse, rematerialise, group, detach, order,
         /// commit or streams
@@ -150,6 +153,7 @@ impl Tool {
                 optimizer,
                 ranks,
                 recompute,
+                shard,
                 after,
                 target,
                 dtype,
@@ -162,6 +166,7 @@ impl Tool {
                 let mut model = sizes.open(&graph)?;
                 model.recipe.batch_size = batch_size.map_or(model.recipe.batch_size, usize::from);
                 model.parallel.recompute = recompute;
+                model.parallel.shard = shard;
                 optimizer.inspect(|&rule| switch_rule(&mut model.recipe.optimizer, rule));
                 let step =
                     ranks.map_or_else(|| model.inspect(train), |n| model.inspect_replica(n))?;

@@ -50,17 +50,11 @@ fn describe_message(plan: &Plan, node: &Node, message: &Message) -> Value {
         Direction::Send { bytes: None } => bytes(plan, node, &node.inputs[..1]),
         Direction::Receive { .. } => bytes(plan, node, &node.outputs),
     };
-    let number = route.number as usize;
-    let carries = match number / Channel::CAPACITY {
-        channel if channel == Channel::Weights as usize => "weights",
-        channel if channel == Channel::Gradient as usize => "gradient",
-        _ => "other",
-    };
     json!({
         "is_send": matches!(message.direction, Direction::Send { .. }),
         "peer": route.peer.0,
-        "carries": carries,
-        "number": number % Channel::CAPACITY,
+        "channel": format!("{:?}", route.channel),
+        "number": route.number as usize % Channel::CAPACITY,
         "size": size,
         "priority": route.priority(0),
         "priority_per_step": route.priority(1) - route.priority(0),
