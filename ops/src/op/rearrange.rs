@@ -52,10 +52,16 @@ pub fn diagonal(x: &Blob, offset: i64, dim1: isize, dim2: isize) -> Blob {
         let exists = len.is_at_most(&Size::from(0)) != Some(true);
         x.require(exists, format_args!("it has no diagonal {offset}"))?;
         let steps = arange_sized(x.builder(), len);
+        let others = (0..shape.len()).filter(|axis| !axes.contains(axis));
+        if offset == 0 && axes.iter().all(|&axis| shape[axis].has_batch()) {
+            // Two batch dimensions cannot be indexed as one, so each row gives its own entry.
+            let order: Vec<usize> = axes.into_iter().chain(others).collect();
+            let picked = index(&permuted(x, &order), &[Some(&steps), Some(&steps)]);
+            return Ok(permuted(&picked, &Vec::from_iter((1..shape.len() - 1).chain([0]))));
+        }
+
         let [rows, columns] =
             starts.map(|start| map([&steps], |[at]| at + at.scope().integer(start)));
-
-        let others = (0..shape.len()).filter(|axis| !axes.contains(axis));
         let order: Vec<usize> = others.chain(axes).collect();
         let mut indices = vec![None; shape.len() - 2];
         indices.extend([Some(&rows), Some(&columns)]);

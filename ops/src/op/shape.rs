@@ -189,11 +189,20 @@ impl Op for Reshape {
 
     fn infer(&self, inputs: &[BlobType]) -> Result<Vec<BlobType>> {
         let [x] = arity(inputs)?;
-        let (from, to) = (collapse(&x.shape)?, collapse(&self.shape)?);
+        // No dimension can count the elements of a blob that pairs the samples with each other.
+        let is_pairwise = x.shape.iter().filter(|dim| dim.has_batch()).count() > 1;
+        let fits = if is_pairwise {
+            x.shape.count().check()?;
+            x.shape.count() == self.shape.count()
+        } else {
+            collapse(&x.shape)?.may_equal(collapse(&self.shape)?)
+        };
         ensure!(
-            from.may_equal(to),
-            "shape {} holds {to} elements, but the input has {from}",
-            self.shape
+            fits,
+            "shape {} holds {} elements, but the input has {}",
+            self.shape,
+            self.shape.count(),
+            x.shape.count()
         );
         Ok(vec![BlobType::new(x.dtype, self.shape.clone())])
     }

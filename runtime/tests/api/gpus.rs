@@ -9,6 +9,7 @@ use purine::{
 use purine_emulator::Emulator;
 
 use crate::{
+    replicated::contrastive_loss,
     reports,
     team::{error_of_change, on_ranks},
     toy::{self, refusal},
@@ -88,6 +89,23 @@ fn error(prepare: impl Fn(&mut Model), train: impl FnOnce(&dyn Fn(&mut Model)) -
 
 fn error_of(mut model: Model) -> f64 {
     error(|_| (), |_| trained(&mut model, 12))
+}
+
+#[test]
+fn a_loss_over_the_whole_batch_sees_the_samples_of_a_gpu_and_a_cpu() {
+    if !has_gpus(1) {
+        return;
+    }
+    let model = |devices: &[Device]| {
+        let g = Graph::new();
+        let x = ops::flatten(&g.input("x", purine::Shape::batch_of(&toy::SHAPE)), 1);
+        let mut model = Model::from_graph(&g, &[("loss", &contrastive_loss(&g, &x))]).unwrap();
+        model.set_devices(devices).unwrap();
+        model
+    };
+    let start = model(&[CPU]).state_dict().unwrap();
+    let [found, expected] = [&[GPU, CPU][..], &[CPU]].map(|on| trained(&mut model(on), 12));
+    assert!(error_of_change(&start, &found, &expected) < 1e-3);
 }
 
 #[test]

@@ -98,6 +98,23 @@ pub fn contrastive_loss(g: &Graph, x: &Blob) -> Blob {
 }
 
 #[test]
+fn the_ops_of_losses_that_pair_the_samples_match_their_references_and_finite_differences() {
+    let g = Graph::new();
+    let [a, b] = ["a", "b"].map(|name| g.input(name, [Dim::BATCH, 3.into()]));
+    let differences = ops::unsqueeze(&a, 1) - ops::unsqueeze(&b, 0);
+    let distances = ops::sum_over(&(&differences * &differences), &[2], false);
+    let own = ops::diagonal(&differences, 0, 0, 1);
+    let outputs = [("own", &own), ("expected", &ops::transpose(&(&a - &b), 0, 1))];
+    let inputs = [("a", &rows(0, 0..4, 3)), ("b", &rows(1, 0..4, 3))];
+    let found = g.compile(&outputs, &[]).unwrap().run(&inputs).unwrap();
+    assert_eq!(found["own"], found["expected"]);
+
+    let matches = ops::arange_sized(&g, Size::batch());
+    let loss = ops::cross_entropy(&-&distances, &matches) + ops::mean(&ops::sin(&own));
+    purine::custom::check(&loss, 4, &[]).unwrap();
+}
+
+#[test]
 fn a_step_that_mixes_samples_sees_those_of_all_ranks() {
     let run = |job: &Job| {
         let g = Graph::new().job(job).replicate(true);
