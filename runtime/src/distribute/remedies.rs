@@ -1,21 +1,15 @@
-//! Finds the settings with which a step that has run out of memory would fit, by planning it with each.
+//! Finds the settings with which a step that has run out of memory would fit, by compiling it with each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use memmap2::MmapMut;
 use purine_compile::{Target, compile, cost::StepCost};
-use purine_core::{
-    DType, Device, Error, ErrorKind, Graph, Hint, Rank, Result, Setting, Sizes, memory,
-};
+use purine_core::{DType, Error, ErrorKind, Graph, Hint, Rank, Result, Setting, Sizes, memory};
+use purine_cuda::Gpu;
 use purine_ops::optim::Optimizer;
 
 use super::{Placement, distribute};
-use crate::{
-    executor::at_sizes,
-    gpu,
-    machine::Machine,
-    plan::{Plan, Region},
-};
+use crate::{executor::at_sizes, gpu, machine::Machine, plan::Plan};
 
 /// The part of a memory that a step may fill. The program, its data and validation need the rest.
 const USABLE: f64 = 0.9;
@@ -65,10 +59,7 @@ impl<'a> Trial<'a> {
         machine: &Machine,
         sizes: Sizes,
     ) -> Self {
-        let mut target = machine.target();
-        // Timing a GPU's algorithms would keep the user waiting for the error.
-        target.gpu.deterministic = true;
-        Self { graph, optimizer, sizes, placement: placement.clone(), target }
+        Self { graph, optimizer, sizes, placement: placement.clone(), target: machine.target() }
     }
 
     /// Gives an error a hint for each way to make this step fit, if its size is the error's cause.
@@ -98,7 +89,7 @@ impl<'a> Trial<'a> {
                 Some((batch, demand)) => self.batch_hint(batch, demand, &switches),
                 None => {
                     let least = memory::describe(thrifty.with_batch(1).count()?.1.bytes);
-                    Hint::new(format!("Even a batch of one sample needs {least}"), [])
+                    Hint::new(format!("No smaller batch would fit: one sample needs {least}"), [])
                 }
             });
         }
@@ -187,57 +178,54 @@ impl<'a> Trial<'a> {
         let local = if self.sizes.is_empty() { local } else { at_sizes(&local, &self.sizes)? };
         let recompute = self.placement.parallel.recompute;
         let graph = compile(&local, &Target { recompute, ..self.target })?;
-        let devices: BTreeSet<Device> =
-            graph.blobs().map(|blob| graph[blob].place.device).collect();
-        let count =
-            |device| Ok((device, StepCost::of(&graph, self.placement.batch(), device)?.memory));
-        let needs = devices.into_iter().map(count).collect::<Result<_>>()?;
-        let demand = self.demand(needs)?;
-        Ok((graph, demand))
+
+        let devices = BTreeSet::from_iter(graph.blobs().map(|blob| graph[blob].place.device));
+        let mut demands = Vec::new();
+        let mut on_host: usize = 0;
+        for device in devices {
+            let bytes = StepCost::of(&graph, self.placement.batch(), device)?.memory;
+            match gpu::of(device)? {
+                Some(gpu) => demands.push(self.demand_on_gpu(gpu, &graph, bytes)?),
+                None => on_host = on_host.saturating_add(bytes),
+            }
+        }
+        // The host also has a copy of the GPUs' state.
+        for (_, blob) in graph.states().filter(|&(_, blob)| gpu::is_gpu(graph[blob].place.device)) {
+            on_host = on_host.saturating_add(graph[blob].ty.bytes(0)?);
+        }
+        let fuller = |a: Demand, b: Demand| if a.fullness < b.fullness { b } else { a };
+        Ok((graph, demands.into_iter().fold(Demand::of(on_host, room_on_host()), fuller)))
     }
 
-    /// The demand of the step's plan, with its kernels' scratch space, if the step can run and fits.
+    /// The step's demand with its kernels' scratch space, if the step can run and fits.
     fn fit(&self) -> Option<Demand> {
-        let fits = |demand: &Demand| demand.fullness <= 1.0;
-        let (graph, _) = self.count().ok().filter(|(_, demand)| fits(demand))?;
-        let plan = Plan::new(graph, self.placement.batch(), &self.target).ok()?;
-        let mut needs = Vec::new();
-        for region in &plan.regions {
-            match *region {
-                Region::Arena { bytes, device } => needs.push((device, bytes)),
-                Region::State(blob) => {
-                    let bytes = plan.graph[blob].ty.bytes(0).ok()?;
-                    // The host also has a copy of a GPU's state.
-                    let gpu = Some(plan.device_of(region)).filter(|&device| gpu::is_gpu(device));
-                    needs.extend(gpu.into_iter().chain([Device::default()]).map(|it| (it, bytes)));
-                }
-            }
+        let (graph, counted) = self.count().ok().filter(|(_, demand)| demand.fits())?;
+        // Planning for a GPU tries its libraries' kernels out, which may take minutes.
+        if gpu::uses_gpus(&graph) {
+            return Some(counted);
         }
-        self.demand(needs).ok().filter(fits)
+        let [arenas, state] = Plan::new(graph, self.placement.batch(), &self.target).ok()?.memory();
+        Some(Demand::of(arenas.saturating_add(state), room_on_host())).filter(|it| it.fits())
     }
 
-    fn demand(&self, needs: Vec<(Device, usize)>) -> Result<Demand> {
-        let mut totals: BTreeMap<Device, usize> = BTreeMap::new();
-        for (device, bytes) in needs {
-            let memory = if gpu::is_gpu(device) { device } else { Device::default() };
-            let total = totals.entry(memory).or_default();
-            *total = total.saturating_add(bytes);
+    /// Adds the largest workspace that cuBLAS or cuDNN is given to the bytes of blobs and state.
+    fn demand_on_gpu(&self, gpu: &'static Gpu, graph: &Graph, bytes: usize) -> Result<Demand> {
+        let [free, total] = gpu.memory()?;
+        let mut workspace = if gpu.capability() >= 90 { 32 << 20 } else { 4 << 20 };
+        if graph.ops().any(|op| graph[op].op.name() == "convolution") {
+            workspace = (total / 8).clamp(workspace, 1 << 30);
         }
-        let mut fullest = Demand { bytes: 0, fullness: 0.0 };
-        for (device, bytes) in totals {
-            let fullness = bytes as f64 / (USABLE * self.room(device)? as f64);
-            if fullness > fullest.fullness {
-                fullest = Demand { bytes, fullness };
-            }
-        }
-        Ok(fullest)
+        Ok(Demand::of(bytes.saturating_add(workspace), free))
+    }
+}
+
+impl Demand {
+    fn of(bytes: usize, room: usize) -> Self {
+        Self { bytes, fullness: bytes as f64 / (USABLE * room as f64) }
     }
 
-    /// The bytes that a step and its state could have on a device.
-    fn room(&self, device: Device) -> Result<usize> {
-        let Some(gpu) = gpu::of(device)? else { return Ok(room_on_host()) };
-        let [free, _] = gpu.memory()?;
-        Ok(free)
+    fn fits(self) -> bool {
+        self.fullness <= 1.0
     }
 }
 

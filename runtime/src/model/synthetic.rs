@@ -1,6 +1,6 @@
 //! Random data in the shapes that a model takes, for timing.
 
-use purine_core::{DType, Result, Sizes};
+use purine_core::{DType, ErrorKind, Result, Setting, Sizes};
 use purine_data::Dataset;
 use purine_ops::network::{SAMPLES, TARGETS};
 
@@ -42,6 +42,11 @@ impl Model {
             }
             columns.push((name, ty, bound));
         }
-        Dataset::synthetic(&columns, batch_size)
+        Dataset::synthetic(&columns, batch_size).map_err(|error| match error.kind() {
+            ErrorKind::Memory => {
+                error.hint("The samples alone need a smaller {}", [Setting::named("batch_size")])
+            }
+            _ => error,
+        })
     }
 }

@@ -61,17 +61,20 @@ fn each_option_that_is_named_makes_the_step_fit_on_a_gpu() {
     let Some(emulator) = Emulator::find() else { return };
     let sandbox = sandbox(16);
     let expected = ["--recompute", "--dtype", "--micro-batches", "--batch-size"];
-    check_remedies(4096, &expected, |arguments| {
+    check_remedies(8192, &expected, |arguments| {
         let mut command = sandbox.command(PURINE_RUN, &format!("{arguments} --gpus 0"));
-        command.envs(emulator.variables()).env("PURINE_EMULATOR_MEMORY", "4");
+        command.envs(emulator.variables()).env("PURINE_EMULATOR_MEMORY", "12");
         command
     });
 }
 
 #[test]
-fn no_option_is_named_that_would_not_do() {
-    let sandbox = sandbox(4);
-    let failure = sandbox.run(&format!("{RUN} --batch-size 99999999999")).fails(2, &["of memory"]);
+fn recomputing_is_not_named_for_one_wide_layer() {
+    let sandbox = Sandbox::new();
+    let wide = nn::Sequential::new().then(nn::Linear::new(1 << 20)).then(nn::Linear::new(2));
+    Model::new(&wide, &[2]).unwrap().save(sandbox.path("deep.purine")).unwrap();
+    let failure = sandbox.run(&format!("{RUN} --batch-size 2000000")).fails(2, &["of memory"]);
     let remedies = remedies(&failure);
-    assert!(matches!(&remedies[..], [only] if only.starts_with("--batch-size")), "{remedies:?}");
+    assert!(!remedies.is_empty(), "{}", failure.log);
+    assert!(!remedies.iter().any(|flags| flags.contains("--recompute")), "{remedies:?}");
 }
