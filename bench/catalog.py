@@ -68,3 +68,36 @@ class Transformer:
 
 # What two hosts train. A step takes one core about as long as NIN's, and has twice its bytes.
 GPT = Transformer(batch=8, length=128, vocabulary=1024, width=192, heads=3, layers=4)
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A module that PyTorch's libraries define, and that Purine imports. See torch_modules.py."""
+
+    batch: int
+    sample: tuple[int, ...]
+    classes: int
+    # If there is one, a sample is tokens.
+    vocabulary: int = 0
+    # Whether each token has a class, and not the whole sample.
+    by_token: bool = False
+    optimizer: str = "adamw"
+
+
+IMPORTED = {
+    "resnet50": Imported(8, (3, 224, 224), 1000, optimizer="sgd"),
+    "mobilenet_v3": Imported(32, (3, 224, 224), 1000, optimizer="sgd"),
+    "convnext": Imported(8, (3, 160, 160), 1000),
+    "vit": Imported(16, (3, 224, 224), 1000),
+    "bert": Imported(8, (128,), 2, vocabulary=30522),
+    "gpt_256": Imported(8, (256,), 2048, vocabulary=2048, by_token=True),
+    "gpt_2048": Imported(1, (2048,), 2048, vocabulary=2048, by_token=True),
+    "lstm": Imported(32, (64,), 1000, vocabulary=1000, by_token=True),
+}
+
+# For prediction. MiniLM gives an embedding, and has no classes.
+PREDICTORS = {"resnet50": IMPORTED["resnet50"], "minilm": Imported(1, (128,), 0, vocabulary=30522)}
+
+
+def batch_of(network: str) -> int:
+    return WORKLOADS[network].batch if network in WORKLOADS else IMPORTED[network].batch

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import provision
-from catalog import WORKLOADS
+from catalog import batch_of
 from stopwatch import WARM_UP_STEPS, memory_mib
 
 TORCH_MODES = ["eager", "channels-last", "compiled"]
@@ -40,10 +40,13 @@ class Contestant(ABC):
 class Purine(Contestant):
     """A fresh purine-run for each round. All its memory counts as growth."""
 
-    def __init__(self, build: provision.Programs, network: str, threads: int) -> None:
+    def __init__(
+        self, build: provision.Programs, network: str, threads: int, dtype: str = "f32"
+    ) -> None:
         super().__init__("purine")
         self.command = [*build.command(network), "--benchmark", "--json", f"--threads={threads}"]
-        self.batch = WORKLOADS[network].batch
+        self.command.append(f"--dtype={dtype}")
+        self.batch = batch_of(network)
         self.estimate = self.train(2)
 
     @cached_property
@@ -78,10 +81,14 @@ class Purine(Contestant):
 class Peer(Contestant):
     """One process, which has warmed up and sleeps between its rounds."""
 
-    def __init__(self, network: str, mode: str, threads: int, program: str = "") -> None:
+    def __init__(
+        self, network: str, mode: str, threads: int, program: str = "", dtype: str = "f32"
+    ) -> None:
         super().__init__(mode)
         plain_mode = mode.removesuffix("+malloc")
         arguments = [network, plain_mode] if framework(mode) == "torch" else [network]
+        if dtype != "f32":
+            arguments.append(dtype)
         settings = {
             "OMP_NUM_THREADS": str(threads),
             "TORCHINDUCTOR_CACHE_DIR": str(provision.CACHE / "inductor"),
@@ -96,8 +103,7 @@ class Peer(Contestant):
             stdout=subprocess.PIPE,
             text=True,
         )
-        facts = self.answer()
-        self.idle_mib, self.flops = facts["idle"], facts.get("flops")
+        self.idle_mib = self.answer()["idle"]
 
     def answer(self) -> dict[str, float]:
         for line in self.process.stdout or []:

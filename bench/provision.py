@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from catalog import WORKLOADS
+from catalog import DECAY, IMPORTED, RATE, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
@@ -17,7 +17,7 @@ PACKAGES = {
     "torch": [
         *["torch", "numpy", "safetensors", "huggingface_hub", "torchvision", "timm"],
         *["transformers", "onnx", "onnxruntime", "scikit-learn", "pandas", "polars", "pyarrow"],
-        *["lmdb", "pytest"],
+        *["onnxscript", "lmdb", "pytest"],
     ],
     "mxnet": ["mxnet==1.9.1", "numpy==1.23.5"],
     "formats": ["mxnet==1.9.1", "numpy==1.23.5", "opencv-python-headless<4.11", "lmdb", "pillow"],
@@ -43,6 +43,18 @@ def cargo(*arguments: str) -> str:
     return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def saved_module(name: str, ending: str) -> Path:
+    """One of torch_modules.py's in a file, so that a process without PyTorch can run it."""
+    path = CACHE / "models" / f"{name}.{ending}"
+    script = HERE / "torch_modules.py"
+    if not path.exists() or path.stat().st_mtime < script.stat().st_mtime:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        environment = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
+        command = [python("torch"), script, name, path]
+        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+    return path
+
+
 @dataclass
 class Programs:
     """A purine-run, and the folder with the graph files of the networks that its zoo lacks."""
@@ -50,10 +62,18 @@ class Programs:
     purine_run: str
     graphs: Path
 
+    def graph(self, network: str) -> str:
+        if network in IMPORTED:
+            return str(saved_module(network, "purine"))
+        return network if WORKLOADS[network].in_zoo else str(self.graphs / f"{network}.purine")
+
     def command(self, network: str) -> list[str]:
-        """purine-run with its first argument."""
-        in_zoo = WORKLOADS[network].in_zoo
-        return [self.purine_run, network if in_zoo else str(self.graphs / f"{network}.purine")]
+        """purine-run with its first argument, and with the recipe that a file lacks."""
+        command = [self.purine_run, self.graph(network)]
+        if imported := IMPORTED.get(network):
+            command += [f"--batch-size={imported.batch}", f"--optimizer={imported.optimizer}"]
+            command += [f"--lr={RATE}", f"--weight-decay={DECAY}"]
+        return command
 
 
 class Build(Programs):

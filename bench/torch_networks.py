@@ -141,21 +141,3 @@ def build(name: str) -> nn.Module:
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight)
     return net.train()
-
-
-def training_flops(net: nn.Module, sample: tuple[int, int, int]) -> int:
-    """The arithmetic of one sample's step by direct convolution, whatever algorithm is used."""
-    products: list[int] = []
-
-    def count(layer: nn.Conv2d | nn.Linear, _: object, output: Tensor) -> None:
-        products.append(output.numel() * layer.weight[0].numel())
-
-    layers = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    hooks = [layer.register_forward_hook(count) for layer in layers]
-    with torch.no_grad():
-        net.eval()(torch.zeros(1, *sample))
-    net.train()
-    for hook in hooks:
-        hook.remove()
-    # Three passes of a multiplication and an addition each; the first layer has no data gradient.
-    return 2 * (3 * sum(products) - products[0])

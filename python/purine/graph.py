@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -55,14 +56,17 @@ class Graph:
         *,
         seed: int = 0,
         threads: int | None = None,
+        dtype: str | None = None,
         gpu_options: GpuOptions | None = None,
         distributed: bool = True,
     ) -> None:
         self._distributed = distributed
         self._collective = distributed and job._job().size > 1
         self._native = _purine.Graph(
-            seed, threads, job._job() if self._collective else None, gpu_options
+            seed, threads, job._job() if self._collective else None, gpu_options, dtype
         )
+        if notice := self._native.dtype_notice():
+            warnings.warn(notice, stacklevel=2)
         self._site = _Site()
         self._numbers: Counter[str] = Counter()
         self._parameters: dict[str, Blob] = {}

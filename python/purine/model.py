@@ -6,6 +6,7 @@ import contextlib
 import json
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -195,6 +196,7 @@ class Model:
         *,
         devices: Devices | None = None,
         threads: int | None = None,
+        dtype: str | None = None,
         gpu_options: GpuOptions | None = None,
         parallel: Parallel | None = None,
         distributed: bool | None = None,
@@ -203,7 +205,8 @@ class Model:
 
         Each batch is divided among `devices`: `"gpu:0"`, `["cpu:0", "cpu:1"]`, or `"gpu"` for this
         rank's share of its machine's. `threads` is by default its share of the cores. With
-        `distributed=False`, this rank trains and measures alone.
+        `distributed=False`, this rank trains and measures alone. `dtype` is what activations are
+        kept in: `"f32"`, `"bf16"`, or on GPUs `"f16"`. A CPU without it warns, and uses `"f32"`.
         """
         native, names = self._changing(), None if devices is None else device_names(devices)
         if distributed is not None:
@@ -212,6 +215,8 @@ class Model:
         native.configure(threads, names, gpu_options)
         if parallel:
             native.set_parallel(parallel)
+        if dtype is not None and (notice := native.set_dtype(dtype)):
+            warnings.warn(notice, stacklevel=2)
         return self
 
     def fit(

@@ -16,15 +16,20 @@ pub struct GpuOptions {
     nccl: Option<bool>,
 }
 
+/// The type for activations that has this name.
+pub fn precision(name: &str) -> PyResult<DType> {
+    match name {
+        "f32" | "float32" => Ok(DType::F32),
+        "bf16" | "bfloat16" => Ok(DType::BF16),
+        "f16" | "float16" => Ok(DType::F16),
+        other => Err(PyValueError::new_err(format!("`{other}` is not f32, bf16 or f16"))),
+    }
+}
+
 impl GpuOptions {
     pub fn native(self) -> PyResult<purine::GpuOptions> {
         let mut options = purine::GpuOptions::default();
-        options.dtype = match &*self.dtype {
-            "f32" | "float32" => DType::F32,
-            "bf16" | "bfloat16" => DType::BF16,
-            "f16" | "float16" => DType::F16,
-            other => Err(PyValueError::new_err(format!("`{other}` is not f32, bf16 or f16")))?,
-        };
+        options.dtype = precision(&self.dtype)?;
         (options.tf32, options.deterministic) = (self.tf32, self.deterministic);
         (options.cudnn, options.graphs) = (self.cudnn, self.graphs);
         options.nccl = self.nccl;

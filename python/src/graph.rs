@@ -16,7 +16,7 @@ use crate::{
     array::{Array, Arrays, dtype_named, name_of, tensors, to_arrays},
     error::Raise,
     fork::Calls,
-    gpu::GpuOptions,
+    gpu::{GpuOptions, precision},
     job::Job,
     table::Argument,
 };
@@ -104,15 +104,22 @@ impl Graph {
         threads: Option<usize>,
         job: Option<&Job>,
         gpu_options: Option<GpuOptions>,
+        dtype: Option<&str>,
     ) -> PyResult<Self> {
         let (graph, options) =
             (purine::Graph::new().seed(seed), gpu_options.map(GpuOptions::native));
         let graph =
             options.transpose()?.into_iter().try_fold(graph, purine::Graph::gpu_options).raise()?;
+        let dtype = dtype.map(precision).transpose()?;
+        let graph = dtype.into_iter().try_fold(graph, purine::Graph::dtype).raise()?;
         graph.forget_lines();
         let graph = job.into_iter().fold(graph, |graph, job| graph.job(&job.0));
         let graph = threads.into_iter().try_fold(graph, purine::Graph::threads).raise()?;
         Ok(Self(graph, Calls::default()))
+    }
+
+    fn dtype_notice(&self) -> Option<String> {
+        self.0.dtype_notice()
     }
 
     /// Calls `wire` with new nodes going under a path and on a place. If `shared` is set, a

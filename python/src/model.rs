@@ -14,7 +14,7 @@ use crate::{
     error::{Raise, detached},
     fit::{self, Options, to_json},
     fork::Calls,
-    gpu::GpuOptions,
+    gpu::{GpuOptions, precision},
     graph::{Graph, Outputs, borrowed, feeds},
     job::{Cancel, Job},
     measure::{Metric, natives},
@@ -261,6 +261,12 @@ impl Model {
             model.become_like(&other);
             Ok(())
         })
+    }
+
+    /// Gives the notice, if the type does not take effect.
+    fn set_dtype(&self, py: Python, name: &str) -> PyResult<Option<String>> {
+        let dtype = precision(name)?;
+        self.with(py, |model| model.set_dtype(dtype).map(|()| model.dtype_notice()))
     }
 
     fn configure(

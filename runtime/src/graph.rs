@@ -83,6 +83,16 @@ impl Graph {
         Ok(Self { machine: Arc::new(self.machine.with_gpu_options(options)?), ..self })
     }
 
+    /// Sets what its steps keep activations in, as [`Model::set_dtype`](crate::Model::set_dtype) does.
+    pub fn dtype(self, dtype: crate::DType) -> Result<Self> {
+        Ok(Self { machine: Arc::new(self.machine.with_dtype(dtype)?), ..self })
+    }
+
+    /// Why its CPUs do not compute in that type, if they do not.
+    pub fn dtype_notice(&self) -> Option<String> {
+        self.machine.cpu_dtype_notice()
+    }
+
     /// Lets the graph lie across the ranks of a job. Each op runs on the one place that it was wired
     /// [`on`](Builder::on), unless steps are [replicated](Self::replicate). Every rank wires the same
     /// graph, compiles and runs the same steps, feeds its own inputs and gets its own outputs.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use purine_compile::Target;
-use purine_core::{Device, Error, Result, ensure};
+use purine_core::{DType, Device, Error, Result, ensure};
 use purine_cpu::{Cpu, Isa, Pool};
 
 use crate::{GpuOptions, Job, gpu, plan::GpuLane};
@@ -20,6 +20,8 @@ type Cpus = Vec<Arc<Cpu>>;
 pub struct Machine {
     pub job: Job,
     pub gpu: GpuOptions,
+    /// What every device keeps activations in, if that was chosen. It goes before the GPUs' option.
+    pub dtype: Option<DType>,
     /// If they were chosen.
     threads: Option<usize>,
     /// By the process, since a fork copies no thread, and the number of devices that share them.
@@ -30,6 +32,10 @@ pub struct Machine {
 /// Fails unless this process has the device.
 pub fn check_device(device: Device) -> Result<()> {
     gpu::of(device).map(drop)
+}
+
+fn has_bf16() -> bool {
+    Isa::chosen().is_ok_and(Isa::has_bf16)
 }
 
 fn device(pool: std::io::Result<Pool>) -> Result<Arc<Cpu>> {
@@ -49,17 +55,37 @@ impl Machine {
 
     /// A machine in the same job, with another number of threads.
     pub fn with_threads(&self, threads: usize) -> Result<Self> {
-        Ok(Self { gpu: self.gpu, ..Self::new(threads)?.with_job(&self.job) })
+        Ok(Self { threads: Self::new(threads)?.threads, ..self.with_job(&self.job) })
     }
 
     /// A machine in another job, with the same choice of threads.
     pub fn with_job(&self, job: &Job) -> Self {
-        Self { job: job.clone(), gpu: self.gpu, threads: self.threads, ..Self::default() }
+        let Self { gpu, dtype, threads, .. } = *self;
+        Self { job: job.clone(), gpu, dtype, threads, ..Self::default() }
     }
 
     /// The same machine with other options for its GPUs.
     pub fn with_gpu_options(&self, options: GpuOptions) -> Result<Self> {
         Ok(Self { gpu: options.check()?, ..self.with_job(&self.job) })
+    }
+
+    /// The same machine with another type for activations.
+    pub fn with_dtype(&self, dtype: DType) -> Result<Self> {
+        let is_known = matches!(dtype, DType::F32 | DType::BF16 | DType::F16);
+        ensure!(is_known, "activations are kept in f32, bf16 or f16, not in {dtype}");
+        Ok(Self { dtype: Some(dtype), ..self.with_job(&self.job) })
+    }
+
+    /// Why its CPUs do not compute in the type that was chosen, if they do not.
+    pub fn cpu_dtype_notice(&self) -> Option<String> {
+        let cause = match self.dtype? {
+            DType::F16 => "f16 is for GPUs",
+            DType::BF16 if !has_bf16() => {
+                "this processor has no bf16 instructions that Purine uses"
+            }
+            _ => return None,
+        };
+        Some(format!("{cause}, so the CPU computes in f32"))
     }
 
     /// A thread that works for a GPU. It mostly sleeps, so it does not count among the threads.
@@ -74,7 +100,10 @@ impl Machine {
     /// What its graphs are compiled for.
     pub fn target(&self) -> Target {
         let threads = self.threads.unwrap_or_else(|| self.job.cores().min(MAX_THREADS));
-        Target { threads, gpu: self.gpu, ..Target::default() }
+        let mut gpu = self.gpu;
+        gpu.dtype = self.dtype.unwrap_or(gpu.dtype);
+        let cpu_bf16 = self.dtype == Some(DType::BF16) && has_bf16();
+        Target { threads, gpu, cpu_bf16, ..Target::default() }
     }
 
     /// Compiles a graph, and plans it for up to `batch` samples.

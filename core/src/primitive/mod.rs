@@ -6,6 +6,7 @@
 mod attention;
 mod lines;
 mod loops;
+mod packing;
 mod recurrence;
 mod reference;
 mod window;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 pub use attention::Attention;
 pub use lines::{Scan, ScanOperator, Sort};
 pub use loops::{Level, Loop};
+pub use packing::{Form, Packing};
 pub use recurrence::{Cell, Recurrence};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 pub use window::{Conv, Convolution, Pass, Pool, PoolPass, Window};
@@ -55,6 +57,8 @@ pub struct Primitive {
     pub work: Work,
     /// What then happens to the result.
     pub epilogue: Epilogue,
+    /// The form of its second operand, if a [`Work::Pack`] has made that.
+    pub packed: Option<Form>,
     /// The types of its outputs.
     pub outputs: Vec<BlobType>,
 }
@@ -71,6 +75,8 @@ pub enum Work {
     Product(Product),
     /// One pass of a convolution.
     Convolution(Convolution),
+    /// Puts weights into the form that a product or a convolution on a CPU reads.
+    Pack(Packing),
     /// One pass of attention.
     Attention(Box<Attention>),
     /// One pass of a recurrent layer.
@@ -188,7 +194,7 @@ pub struct Unpack {
 impl Primitive {
     /// One with no epilogue.
     pub fn new(work: Work, outputs: Vec<BlobType>) -> Self {
-        Self { work, epilogue: Epilogue::default(), outputs }
+        Self { work, epilogue: Epilogue::default(), packed: None, outputs }
     }
 
     /// The primitive that copies a blob of this type within a device.
@@ -208,6 +214,7 @@ impl Primitive {
             Work::Loop(_) => "loop",
             Work::Loops(_) => "loops",
             Work::Product(_) => "product",
+            Work::Pack(_) => "pack",
             Work::Convolution(Convolution { pass, .. }) => match pass {
                 Pass::Forward => "convolution",
                 Pass::InputGrad => "convolution_input_grad",
@@ -283,7 +290,7 @@ impl Op for Primitive {
     }
 }
 
-/// Gives only the steps of the epilogue, for people to read.
+/// Gives only the steps of the epilogue and whether weights are packed, for people to read.
 impl Serialize for Primitive {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Epilogue { bias, residual, relu, gate, row_sums } = self.epilogue;
@@ -293,6 +300,7 @@ impl Serialize for Primitive {
             ("relu", relu),
             ("gate", gate),
             ("row_sums", row_sums),
+            ("packed", self.packed.is_some()),
         ];
         serializer.collect_map(steps.into_iter().filter(|&(_, taken)| taken))
     }

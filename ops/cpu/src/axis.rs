@@ -65,13 +65,13 @@ impl Picking {
     }
 
     /// Makes a table of zeros, and folds each value in where its index points, in order.
-    pub fn scatter<T: Copy + Default + Send + Sync>(
+    pub fn scatter<S: Copy + Sync, T: Copy + Default + Send>(
         &self,
         cpu: &Cpu,
-        values: &[T],
+        values: &[S],
         indices: &[i64],
         table: &mut [T],
-        fold: impl Fn(T, T) -> T + Sync,
+        fold: impl Fn(T, S) -> T + Sync,
     ) {
         let Self { len, count, inner, whole_rows } = *self;
         // Each task goes through all the indices, and takes those that point at its own rows.

@@ -29,7 +29,10 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             (Level::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx512, is_x86_feature_detected!("avx512f")),
+            (
+                Level::Avx512,
+                is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl"),
+            ),
             #[cfg(target_arch = "aarch64")]
             (Level::Neon, std::arch::is_aarch64_feature_detected!("neon")),
         ];
@@ -38,6 +41,15 @@ impl Isa {
             .take_while(|&(_, present)| present)
             .map(|(level, _)| Self(level))
             .collect()
+    }
+
+    /// Whether it multiplies `bf16` in hardware. Without that, `bf16` is slower than `f32`.
+    pub fn has_bf16(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == Level::Avx512 {
+            return is_x86_feature_detected!("avx512bf16");
+        }
+        false
     }
 
     /// The one that `PURINE_ISA` names, or else the best.

@@ -12,7 +12,8 @@ mod simd;
 
 mod attention;
 mod axis;
-pub mod conv;
+mod conv;
+mod element;
 mod finish;
 mod gemm;
 mod host;
@@ -30,9 +31,9 @@ mod threads;
 mod transpose;
 mod workspace;
 
+use finish::Finish;
 use purine_core::primitive::Window;
 
-pub use finish::Finish;
 pub use host::Host;
 pub use isa::Isa;
 pub use kernel::{Io, Kernel};

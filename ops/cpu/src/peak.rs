@@ -6,7 +6,7 @@ use crate::{Cpu, simd::Vector};
 
 /// Independent sums: enough to hide the latency of two multiply-add units.
 const SUMS: usize = 12;
-const ROUNDS: usize = 1 << 20;
+const ROUNDS: usize = 1 << 19;
 
 impl Cpu {
     /// Times multiply-adds that never leave the registers, on every thread. In FLOP/s.

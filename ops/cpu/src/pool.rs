@@ -6,7 +6,7 @@ use std::{
     cell::Cell,
     panic::{self, AssertUnwindSafe},
     sync::{Arc, PoisonError, atomic::Ordering::*},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use crossbeam::utils::CachePadded;
@@ -39,21 +39,24 @@ pub struct Pool(Arc<Shared>);
 struct Shared {
     threads: usize,
     queues: [SegQueue<(Arc<dyn Work>, usize)>; 3],
-    loops: Mutex<Vec<OpenLoop>>,
+    loops: CachePadded<Mutex<Vec<OpenLoop>>>,
     /// The length of `loops`, so that idle threads need not take its lock.
     open: CachePadded<AtomicUsize>,
     sleepers: CachePadded<AtomicUsize>,
     bed: Mutex<()>,
     alarm: Condvar,
     closed: AtomicBool,
+    /// If the pool only pretends to have its threads.
+    overlap: Option<Mutex<Duration>>,
 }
 
 /// A parallel loop. It lives on the stack of the thread that opened it.
 struct Loop<'a> {
     body: &'a (dyn Fn(usize) + Sync),
     chunks: usize,
-    next: AtomicUsize,
-    helpers: AtomicUsize,
+    /// Every thread writes these two, so they share no cache line with what it only reads.
+    next: CachePadded<AtomicUsize>,
+    helpers: CachePadded<AtomicUsize>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -83,6 +86,21 @@ impl Pool {
     /// would be one thread too many for the cores each time that it woke.
     pub fn with_caller(threads: usize) -> std::io::Result<Self> {
         Self::spawn(threads, 1)
+    }
+
+    /// A pool that divides work as for so many threads, but does it all on the caller's. It measures
+    /// how much [sooner](Self::take_overlap) unlimited threads would have finished.
+    pub fn pretending(threads: usize) -> Self {
+        Self(Arc::new(Shared { threads, overlap: Some(Mutex::default()), ..Shared::default() }))
+    }
+
+    /// In such a pool: the time of its loops since the last call, less the longest chunk of each.
+    pub fn take_overlap(&self) -> Duration {
+        self.0
+            .overlap
+            .as_ref()
+            .map(|overlap| std::mem::take(&mut *lock(overlap)))
+            .unwrap_or_default()
     }
 
     fn spawn(threads: usize, callers: usize) -> std::io::Result<Self> {
@@ -132,7 +150,22 @@ impl Pool {
         match chunks {
             0 => {}
             1 => body(0),
+            _ if self.0.overlap.is_some() => self.time_each(chunks, &body),
             _ => self.0.share(chunks, &body),
+        }
+    }
+
+    fn time_each(&self, chunks: usize, body: &dyn Fn(usize)) {
+        let before = self.take_overlap();
+        let start = Instant::now();
+        let span_of = |chunk: usize| {
+            let start = Instant::now();
+            body(chunk);
+            start.elapsed().saturating_sub(self.take_overlap())
+        };
+        let longest = (0..chunks).map(span_of).max().unwrap_or_default();
+        if let Some(overlap) = &self.0.overlap {
+            *lock(overlap) = before + start.elapsed().saturating_sub(longest);
         }
     }
 }
@@ -192,7 +225,7 @@ impl Shared {
     }
 
     fn share(&self, chunks: usize, body: &(dyn Fn(usize) + Sync)) {
-        let (next, helpers) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let [next, helpers] = [0; 2].map(|zero| CachePadded::new(AtomicUsize::new(zero)));
         let shared = Loop { body, chunks, next, helpers, panic: Mutex::new(None) };
         {
             let mut loops = lock(&self.loops);

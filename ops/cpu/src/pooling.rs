@@ -5,13 +5,14 @@
 
 use crate::{
     Cpu, Finish, Window,
+    element::Element,
     parallel::Disjoint,
     simd::Vector,
     stencil::{Spot, Stencil, load, spots},
 };
 
 /// A pooling, prepared. Every window must cover at least one pixel.
-pub struct Pooling {
+pub(crate) struct Pooling {
     windows: [Window; 2],
     forward: Stencil,
     backward: Stencil,
@@ -20,13 +21,13 @@ pub struct Pooling {
 /// The largest value under a window, and the first tap that holds it. A NaN is found by its effect on
 /// the window's sum, and wins over everything but infinity.
 #[inline(always)]
-fn largest<V: Vector, const N: usize>(x: &[f32], spot: &Spot) -> [[V; N]; 2] {
+fn largest<V: Vector, const N: usize, T: Element>(x: &[T], spot: &Spot) -> [[V; N]; 2] {
     let (mut best, mut sum) = ([V::splat(f32::NEG_INFINITY); N], [V::zero(); N]);
     let mut winner = [V::splat(spot.first_tap()); N];
     spot.each(
         #[inline(always)]
         |at, tap: V| {
-            let values = load::<V, N>(&x[at..]);
+            let values = load::<V, N, _>(&x[at..]);
             for j in 0..N {
                 let better = values[j].greater(best[j]);
                 (best[j], winner[j]) =
@@ -44,12 +45,12 @@ fn largest<V: Vector, const N: usize>(x: &[f32], spot: &Spot) -> [[V; N]; 2] {
 
 /// The sum under a window, times `weight`.
 #[inline(always)]
-fn total<V: Vector, const N: usize>(x: &[f32], spot: &Spot, weight: f32) -> [V; N] {
+fn total<V: Vector, const N: usize, T: Element>(x: &[T], spot: &Spot, weight: f32) -> [V; N] {
     let mut sum = [V::zero(); N];
     spot.each(
         #[inline(always)]
         |at, _: V| {
-            let values = load::<V, N>(&x[at..]);
+            let values = load::<V, N, _>(&x[at..]);
             for j in 0..N {
                 sum[j] = values[j].mul_add(V::splat(weight), sum[j]);
             }
@@ -79,14 +80,14 @@ impl Pooling {
 
     /// The largest value in each window, or NaN if there is one. Unless `winners` is empty, it gets
     /// the number of the first tap that holds that value.
-    pub fn max(&self, cpu: &Cpu, x: &[f32], y: &mut [f32], winners: &mut [u8]) {
+    pub fn max<T: Element>(&self, cpu: &Cpu, x: &[T], y: &mut [T], winners: &mut [u8]) {
         let (recorded, winners) = (usize::from(!winners.is_empty()), Disjoint::new(winners));
         self.forward.rows(cpu, y, |row, y| {
             let len = recorded * y.len();
             // SAFETY: each row is visited once.
             let winners = unsafe { winners.part(row * len..(row + 1) * len) };
             spots!(cpu, self.forward, (x, row), |V, N, spot| {
-                let [best, winner] = largest::<V, N>(x, &spot);
+                let [best, winner] = largest::<V, N, _>(x, &spot);
                 spot.write(best, &Finish::NONE, y, spot.at);
                 if !winners.is_empty() {
                     // Surplus lanes land on later spots, which overwrite them.
@@ -99,7 +100,14 @@ impl Pooling {
     }
 
     /// Sends each window's gradient to its winner.
-    pub fn route(&self, cpu: &Cpu, dy: &[f32], winners: &[u8], finish: Finish, dx: &mut [f32]) {
+    pub fn route<T: Element>(
+        &self,
+        cpu: &Cpu,
+        dy: &[T],
+        winners: &[u8],
+        finish: Finish<T>,
+        dx: &mut [T],
+    ) {
         self.backward.rows(cpu, dx, |row, dx| {
             let finish = finish.from(row * dx.len(), 0);
             spots!(cpu, self.backward, (dy, row), |V, N, spot| {
@@ -107,7 +115,7 @@ impl Pooling {
                 spot.each(
                     #[inline(always)]
                     |at, tap: V| {
-                        let (grads, winners) = (load::<V, N>(&dy[at..]), &winners[at..]);
+                        let (grads, winners) = (load::<V, N, _>(&dy[at..]), &winners[at..]);
                         for j in 0..N {
                             let won = V::load_bytes(&winners[j * V::LANES..]).equal(tap);
                             sum[j] = V::select(won, sum[j] + grads[j], sum[j]);
@@ -120,21 +128,21 @@ impl Pooling {
     }
 
     /// [`route`](Self::route) for windows of any size, which finds the winners again.
-    pub fn max_grad(&self, cpu: &Cpu, [dy, x, y]: [&[f32]; 3], dx: &mut [f32]) {
+    pub fn max_grad<T: Element>(&self, cpu: &Cpu, [dy, x, y]: [&[T]; 3], dx: &mut [T]) {
         let image_len = self.windows[0].input * self.backward.row_len();
         let (rows, width) = (self.windows[0].output, self.forward.row_len());
         cpu.rows(dx, image_len, image_len, |image, dx| {
             let x = &x[image * image_len..];
-            dx.fill(0.0);
+            dx.fill(T::default());
             for row in 0..rows {
                 let [dy, y] = [dy, y].map(|all| &all[(image * rows + row) * width..]);
                 spots!(cpu, self.forward, (x, row), |V, N, spot| {
                     let (best, mut unclaimed) =
-                        (load::<V, N>(&y[spot.at..]), load::<V, N>(&dy[spot.at..]));
+                        (load::<V, N, _>(&y[spot.at..]), load::<V, N, _>(&dy[spot.at..]));
                     spot.each(
                         #[inline(always)]
                         |at, _: V| {
-                            let mut claimed = load::<V, N>(&x[at..]);
+                            let mut claimed = load::<V, N, _>(&x[at..]);
                             for j in 0..N {
                                 let found = claimed[j].equal(best[j]);
                                 claimed[j] = V::select(found, unclaimed[j], V::zero());
@@ -154,22 +162,22 @@ impl Pooling {
     }
 
     /// The mean of each window.
-    pub fn average(&self, cpu: &Cpu, count_padding: bool, x: &[f32], y: &mut [f32]) {
+    pub fn average<T: Element>(&self, cpu: &Cpu, count_padding: bool, x: &[T], y: &mut [T]) {
         self.forward.rows(cpu, y, |row, y| {
             spots!(cpu, self.forward, (x, row), |V, N, spot| {
-                let mean = total::<V, N>(x, &spot, self.weight(spot.position, count_padding));
+                let mean = total::<V, N, _>(x, &spot, self.weight(spot.position, count_padding));
                 spot.write(mean, &Finish::NONE, y, spot.at);
             });
         });
     }
 
     /// Spreads each window's gradient evenly over it. `scratch` is as long as `dy`.
-    pub fn average_grad(
+    pub fn average_grad<T: Element>(
         &self,
         cpu: &Cpu,
         count_padding: bool,
-        dy: &[f32],
-        dx: &mut [f32],
+        dy: &[T],
+        dx: &mut [T],
         scratch: &mut [f32],
     ) {
         let shares = &mut scratch[..dy.len()];
@@ -180,11 +188,12 @@ impl Pooling {
             shares
                 .iter_mut()
                 .zip(&dy[pixel * channels..])
-                .for_each(|(share, dy)| *share = dy * weight);
+                .for_each(|(share, dy)| *share = dy.widened() * weight);
         });
+        let shares = &*shares;
         self.backward.rows(cpu, dx, |row, dx| {
             spots!(cpu, self.backward, (shares, row), |V, N, spot| {
-                spot.write(total::<V, N>(shares, &spot, 1.0), &Finish::NONE, dx, spot.at);
+                spot.write(total::<V, N, _>(shares, &spot, 1.0), &Finish::NONE, dx, spot.at);
             });
         });
     }

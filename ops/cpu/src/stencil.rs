@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use crate::{
     Cpu, Finish, Window,
+    element::Element,
     gemm::{Panels, Span, Stream},
     simd::Vector,
 };
@@ -17,7 +18,7 @@ pub(crate) const WIDEST: usize = 4;
 /// A pixel on one axis, and the tap that meets it.
 #[derive(Clone, Copy)]
 struct Link {
-    /// In floats from the start of the image.
+    /// In elements from the start of the image.
     offset: usize,
     /// The tap's number, ready for a vector.
     code: f32,
@@ -28,7 +29,7 @@ struct Link {
 pub(crate) struct Stencil {
     /// For each row of the result, and then for each column.
     links: [Vec<Vec<Link>>; 2],
-    /// The floats in a row of the source, and in an image.
+    /// The elements in a row of the source, and in an image.
     source_row: usize,
     source_len: usize,
     pub channels: usize,
@@ -48,17 +49,17 @@ pub(crate) struct Spot<'a> {
 /// `N` vectors from the start of a slice, with zeros after its end. Lanes past a spot's channels get
 /// whatever follows them, and are never stored.
 #[inline(always)]
-pub(crate) fn load<V: Vector, const N: usize>(from: &[f32]) -> [V; N] {
+pub(crate) fn load<V: Vector, const N: usize, T: Element>(from: &[T]) -> [V; N] {
     let mut vectors = [V::zero(); N];
     match from.get(..N * V::LANES) {
         Some(whole) => {
             for j in 0..N {
-                vectors[j] = V::load(&whole[j * V::LANES..]);
+                vectors[j] = T::load(&whole[j * V::LANES..][..V::LANES]);
             }
         }
         None => {
             for j in 0..N {
-                vectors[j] = V::load(&from[from.len().min(j * V::LANES)..]);
+                vectors[j] = T::load(&from[from.len().min(j * V::LANES)..]);
             }
         }
     }
@@ -66,21 +67,18 @@ pub(crate) fn load<V: Vector, const N: usize>(from: &[f32]) -> [V; N] {
 }
 
 impl Spot<'_> {
-    /// Finishes the spot's values and stores them from `at` on. The gate must start where `out` does.
+    /// Finishes the spot's values and stores them from `at` on. The finish must start where `out` does.
     #[inline(always)]
-    pub fn write<V: Vector, const N: usize>(
+    pub fn write<V: Vector, const N: usize, T: Element>(
         &self,
         values: [V; N],
-        finish: &Finish,
-        out: &mut [f32],
+        finish: &Finish<T>,
+        out: &mut [T],
         at: usize,
     ) {
         let (end, tail) = (at + self.channels.len(), self.channels.len() - (N - 1) * V::LANES);
-        assert!(
-            tail <= V::LANES
-                && end <= out.len()
-                && (finish.gate.is_empty() || end <= finish.gate.len())
-        );
+        assert!(tail <= V::LANES && end <= out.len());
+        finish.check(end);
         // SAFETY: the cells were just checked.
         unsafe {
             finish.store(
@@ -141,13 +139,18 @@ impl Stencil {
         Self { links, source_row, source_len: sizes[0][1] * source_row, channels }
     }
 
-    /// The floats in a row of the result.
+    /// The elements in a row of the result.
     pub fn row_len(&self) -> usize {
         self.links[1].len() * self.channels
     }
 
     /// Calls `body` in parallel with each row of `result` and its index, counted through the batch.
-    pub fn rows(&self, cpu: &Cpu, result: &mut [f32], body: impl Fn(usize, &mut [f32]) + Sync) {
+    pub fn rows<T: Send>(
+        &self,
+        cpu: &Cpu,
+        result: &mut [T],
+        body: impl Fn(usize, &mut [T]) + Sync,
+    ) {
         // Long runs of rows, since neighbours share most of their source.
         let cost = self.row_len().max(self.source_len / self.links[0].len()).div_ceil(2);
         cpu.rows(result, self.row_len(), cost, body);
@@ -156,7 +159,7 @@ impl Stencil {
     /// Visits each spot in a row of the result, from left to right, and meanwhile fetches the part of
     /// the source that the next row adds.
     #[inline(always)]
-    pub fn spots<V: Vector>(&self, (source, row): (&[f32], usize), mut visit: impl FnMut(Spot)) {
+    pub fn spots<V: Vector, T>(&self, (source, row): (&[T], usize), mut visit: impl FnMut(Spot)) {
         let (image, y) = (row / self.links[0].len(), row % self.links[0].len());
         let panels = Panels::of_at_most::<V>(WIDEST, self.channels);
         let seen = self.links[0][y].iter().map(|link| link.offset + self.source_row).max();
@@ -182,7 +185,7 @@ impl Stencil {
 /// Runs `body` for each spot in a row, with `N` as the number of its vectors.
 macro_rules! spots {
     ($cpu:expr, $stencil:expr, $row:expr, |$V:ident, $N:ident, $spot:ident| $body:expr) => {
-        vectorised!($cpu, |$V| $stencil.spots::<$V>($row, #[inline(always)] |$spot| {
+        vectorised!($cpu, |$V| $stencil.spots::<$V, _>($row, #[inline(always)] |$spot| {
             match $spot.channels.len().div_ceil($V::LANES) {
                 4 => spots!(@with $N = 4, $body),
                 3 => spots!(@with $N = 3, $body),

@@ -142,7 +142,7 @@ fn convolutions(dtype: DType) -> Vec<Case> {
                 // cuDNN is told only the types' elements.
                 let ty = BlobType::new(dtype, [1]);
                 let work = Work::Convolution(Convolution { conv, pass, images: Dim::BATCH.into() });
-                let primitive = Primitive { work, epilogue, outputs: vec![ty.clone()] };
+                let primitive = Primitive { epilogue, ..Primitive::new(work, vec![ty.clone()]) };
                 cases.push(Case { name, primitive, inputs: vec![ty; 4], batch });
             }
         }

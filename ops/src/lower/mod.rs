@@ -8,7 +8,7 @@ mod loops;
 mod value;
 
 use purine_core::{
-    BlobId, BlobType, DType, Graph, Layout, Result, Site, View,
+    BlobId, BlobType, DType, Device, Graph, Layout, Result, Site, View,
     primitive::{Primitive, Work},
 };
 use smallvec::SmallVec;
@@ -76,5 +76,10 @@ impl Lowering<'_> {
     pub fn factor_type(&self, factors: &[Value]) -> DType {
         let all_are = |&half: &DType| factors.iter().all(|factor| factor.stored() == half);
         self.half.filter(all_are).unwrap_or(DType::F32)
+    }
+
+    /// The type of a filter's gradient. A GPU's library gives that of the factors, and a CPU its sums.
+    pub fn filter_grad_type(&self, factors: DType) -> DType {
+        if matches!(self.site.place.device, Device::Gpu(_)) { factors } else { DType::F32 }
     }
 }

@@ -160,8 +160,9 @@ impl ConvOptions {
         let blobs = [to.images(&factors[0], dtype)?, to.images(&factors[1], dtype)?];
         let work = Work::Convolution(Convolution { conv, pass, images: x.shape[0].into() });
         let order = Layout::ChannelsLast.order(&output.shape);
+        let stored = if pass == Pass::WeightGrad { to.filter_grad_type(dtype) } else { dtype };
         let result =
-            to.emit_dense(work, &blobs, BlobType::new(dtype, output.shape.clone()), &order)?;
+            to.emit_dense(work, &blobs, BlobType::new(stored, output.shape.clone()), &order)?;
         Ok(result.with_dtype(DType::F32))
     }
 

@@ -32,7 +32,9 @@ fn model(run: &Run, job: Option<&Job>, source: ModelSource, samples: Samples) ->
     if job.is_none() {
         run.gpus.apply(&mut model, &Job::default(), run.cluster.requires_nccl())?;
     }
-    model.gpu_notice().inspect(|notice| log::say(&format!("note: {notice}")));
+    for notice in [model.gpu_notice(), model.dtype_notice()].iter().flatten() {
+        log::say(&format!("note: {notice}"));
+    }
     run.change(&mut model.recipe);
     Ok(model)
 }

@@ -12,8 +12,14 @@ pub struct Gpus {
     /// Divide each batch among these NVIDIA GPUs; `all` shares a machine's among its ranks
     #[arg(long, value_name = "0,1|all", help_heading = GPUS, conflicts_with_all = ["devices", "parallel_config"])]
     gpus: Option<List>,
-    /// What activations and products are kept in; weights stay f32
-    #[arg(long, value_name = "TYPE", help_heading = GPUS, ignore_case = true, default_value = "f32")]
+    /// What activations and products are kept in; weights stay f32, and f16 is for GPUs
+    #[arg(
+        long,
+        value_name = "TYPE",
+        help_heading = "Hardware",
+        ignore_case = true,
+        default_value = "f32"
+    )]
     dtype: Precision,
     /// Let f32 products round their factors to ten bits, and so run on tensor cores
     #[arg(long, help_heading = GPUS)]
@@ -80,7 +86,7 @@ impl Gpus {
         job.agree(self.choose(model, job, requires_nccl))?;
         let in_use = job.all_gather(&model.uses_gpus())?.contains(&true);
         let given = [
-            (self.dtype != Precision::F32, "--dtype"),
+            (self.dtype == Precision::F16, "--dtype f16"),
             (self.tf32, "--tf32"),
             (self.no_cudnn, "--no-cudnn"),
             (self.no_cuda_graphs, "--no-cuda-graphs"),
@@ -101,7 +107,6 @@ impl Gpus {
             None => {}
         }
         let mut options = GpuOptions::default();
-        options.dtype = self.dtype.into();
         (options.tf32, options.deterministic) = (self.tf32, self.deterministic);
         (options.cudnn, options.graphs) = (!self.no_cudnn, !self.no_cuda_graphs);
         options.nccl = match (requires_nccl, self.no_nccl) {
@@ -112,7 +117,8 @@ impl Gpus {
             (false, true) => Some(false),
             (false, false) => None,
         };
-        model.set_gpu_options(options)
+        model.set_gpu_options(options)?;
+        model.set_dtype(self.dtype.into())
     }
 }
 

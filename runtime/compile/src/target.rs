@@ -16,6 +16,8 @@ pub struct Target {
     pub threads: usize,
     /// How the GPUs compute.
     pub gpu: GpuOptions,
+    /// Whether CPUs keep activations in `bf16`, and multiply in it.
+    pub cpu_bf16: bool,
     /// Whether the graph will be planned for other sizes too, which should share a GPU's kernels.
     pub sizes_vary: bool,
     /// Whether activations are computed again for the backward pass, to save memory.
@@ -35,7 +37,11 @@ impl Target {
 
     /// The 16-bit type that a place keeps activations in, if it does.
     pub(crate) fn half_at(&self, place: Place) -> Option<DType> {
-        Some(self.gpu.dtype).filter(|dtype| dtype.is_half() && is_gpu(place.device))
+        if is_gpu(place.device) {
+            Some(self.gpu.dtype).filter(|dtype| dtype.is_half())
+        } else {
+            self.cpu_bf16.then_some(DType::BF16)
+        }
     }
 
     /// Whether the back end of a place can run a primitive.

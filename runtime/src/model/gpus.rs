@@ -1,8 +1,8 @@
-//! A model's GPUs.
+//! A model's GPUs, and the precision of its devices.
 
 use std::sync::Arc;
 
-use purine_core::{Device, Graph, Result};
+use purine_core::{DType, Device, Graph, Result};
 
 use super::Model;
 use crate::{GpuOptions, distribute::at_home, gpu};
@@ -12,6 +12,19 @@ impl Model {
     pub fn set_gpu_options(&mut self, options: GpuOptions) -> Result<()> {
         self.machine = Arc::new(self.machine.with_gpu_options(options)?);
         Ok(())
+    }
+
+    /// Sets what every device keeps activations in and multiplies in: `f32`, `bf16` or, on GPUs alone,
+    /// `f16`. Weights and sums stay `f32`. It goes before [`GpuOptions::dtype`], and is no part of a
+    /// saved model. A CPU that lacks the type computes in `f32`; see [`dtype_notice`](Self::dtype_notice).
+    pub fn set_dtype(&mut self, dtype: DType) -> Result<()> {
+        self.machine = Arc::new(self.machine.with_dtype(dtype)?);
+        Ok(())
+    }
+
+    /// Why it does not compute in the type that was set, if it does not. Training gives this as a notice.
+    pub fn dtype_notice(&self) -> Option<String> {
+        self.machine.cpu_dtype_notice().filter(|_| !self.uses_gpus())
     }
 
     /// Whether some part of the model runs on a GPU of this rank.

@@ -129,7 +129,9 @@ impl<'a> Inspection<'a> {
                 "the target must be `cpu`, or a GPU's architecture such as `sm_90`, not `{name}`"
             ),
         };
-        ensure!(name != "cpu" || dtype == DType::F32, "CPUs compute in f32, not in {dtype}");
+        let suits_cpus = matches!(dtype, DType::F32 | DType::BF16);
+        ensure!(name != "cpu" || suits_cpus, "CPUs compute in f32 or bf16, not in {dtype}");
+        self.target.cpu_bf16 = dtype == DType::BF16;
         let mut options = GpuOptions::default();
         options.dtype = dtype;
         self.target.gpu = options.check()?;

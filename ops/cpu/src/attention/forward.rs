@@ -4,13 +4,14 @@
 use purine_core::primitive::Attention;
 
 use super::{
-    Band, Matrix, Problem, TILE_KEYS, band_len,
-    tile::{Multiplier, pack},
+    BAND, Band, Matrix, Problem, TILE_KEYS,
+    tile::{Multiplier, Scores, TILE_LEN, room_for},
 };
 use crate::{
     Cpu, Io,
+    element::Element,
     parallel::Disjoint,
-    simd::{MAX_LANES, Vector, math, zip},
+    simd::{Vector, math, zip},
     workspace,
 };
 
@@ -23,21 +24,26 @@ struct Running<'a> {
     sums: &'a mut [f32],
 }
 
-pub(super) fn run(problem: &Problem, io: &mut Io) {
+pub(super) fn run<T: Element>(problem: &Problem<T>, io: &mut Io) {
     let Attention { heads, queries, width, value_width, .. } = *problem.sizes;
     let cpu = io.cpu;
-    let output = Disjoint::new(io.output::<f32>(0));
+    let output = Disjoint::new(io.output::<T>(0));
     let logarithms = Disjoint::new(io.output::<f32>(1));
-    let len = band_len(problem.sizes);
     let bands = problem.bands();
     let items = problem.samples * heads * bands;
-    let per_task = problem.items_per_task(len.min(queries));
-    let tile = TILE_KEYS * len;
-    let packed_values = TILE_KEYS * value_width.next_multiple_of(MAX_LANES);
-    let floats = [width * len, tile, tile, packed_values, len, len, len * value_width];
+    let per_task = problem.items_per_task(BAND.min(queries));
+    let floats = [
+        room_for(width, BAND),
+        TILE_LEN,
+        problem.spare_len(),
+        room_for(TILE_KEYS, value_width),
+        BAND,
+        BAND,
+        BAND * value_width,
+    ];
     cpu.pool.for_each(items.div_ceil(per_task), |task| {
-        workspace::with(floats, [Multiplier::table_len(problem); 3], |floats, tables| {
-            let [queries_room, scores_room, factors_room, values_room, largest, normalisers, sums] =
+        workspace::with(floats, [Multiplier::table_len(problem.sizes); 3], |floats, tables| {
+            let [queries_room, scores_room, spare, values_room, largest, normalisers, sums] =
                 floats;
             let mut multiplier = Multiplier { cpu, tables };
             for item in task * per_task..items.min((task + 1) * per_task) {
@@ -53,20 +59,23 @@ pub(super) fn run(problem: &Problem, io: &mut Io) {
                 // Finite, so that a query whose keys are all hidden gets weights of zero, and not NaN.
                 running.largest.fill(f32::MIN);
                 running.normalisers.fill(0.0);
-                let scaled_queries = problem.scaled_queries(cpu, &band, queries_room);
+                let queries = (&band, problem.query_columns(&multiplier, &band, queries_room));
                 for tile in problem.tiles(&band) {
-                    let weights =
-                        problem.scores(&mut multiplier, &band, &tile, scaled_queries, scores_room);
-                    running.weigh(cpu, weights, value_width, tile.start > 0);
-                    if let Some(factors) = problem.dropout_factors(cpu, &band, &tile, factors_room)
-                    {
+                    let mut scores =
+                        problem.scores(&mut multiplier, queries, &tile, scores_room, spare);
+                    running.weigh(cpu, &mut scores, value_width, tile.start > 0);
+                    let weights = scores.values;
+                    if let Some(factors) = problem.dropout_factors(cpu, &band, &tile, spare) {
                         drop_out(cpu, weights, factors);
                     }
                     let values = problem.values.matrix(band.sample, band.key_head, [tile.start, 0]);
-                    let values = pack(cpu, values, [tile.len(), value_width], values_room);
+                    let values =
+                        multiplier.right::<T, T>(values, [tile.len(), value_width], values_room);
+                    let weights = Matrix::with_pitch(weights, band.pitch);
+                    let weights =
+                        multiplier.left_transposed::<T>(weights, [tile.len(), band.pitch], spare);
                     let sizes = [band.queries.len(), value_width, tile.len()];
-                    let weights = Matrix::with_pitch(weights, band.pitch).transposed();
-                    multiplier.multiply(sizes, weights, values, running.sums, tile.start > 0);
+                    multiplier.multiply(sizes, (weights, values), running.sums, tile.start > 0);
                 }
                 // SAFETY: each band is one task's.
                 unsafe { running.store(cpu, problem.sizes, &band, &output, &logarithms) };
@@ -87,21 +96,22 @@ fn drop_out(cpu: &Cpu, weights: &mut [f32], factors: &[f32]) {
 
 impl Running<'_> {
     /// Turns a tile's scores into weights, relative to the largest scores so far.
-    fn weigh(&mut self, cpu: &Cpu, scores: &mut [f32], value_width: usize, has_sums: bool) {
+    fn weigh(&mut self, cpu: &Cpu, scores: &mut Scores, value_width: usize, has_sums: bool) {
         let pitch = self.largest.len();
         vectorised!(cpu, |V| for first in (0..pitch).step_by(V::LANES) {
-            let column = &mut scores[first..];
+            let scale = V::splat(scores.scale);
+            let column = &mut scores.values[first..];
             let before = V::load(&self.largest[first..]);
             // Two, so that one comparison need not wait for the other.
-            let mut tops = [before; 2];
+            let mut tops = [V::splat(f32::NEG_INFINITY); 2];
             for row in column.chunks(pitch) {
                 tops = [tops[1], tops[0].at_least(V::load(&row[..V::LANES]))];
             }
-            let largest = tops[0].at_least(tops[1]);
+            let largest = before.at_least(tops[0].at_least(tops[1]) * scale);
             let shrink = math::exp(before - largest);
             let mut sum = V::zero();
             for row in column.chunks_mut(pitch) {
-                let weight = math::exp(V::load(&row[..V::LANES]) - largest);
+                let weight = math::exp(V::load(&row[..V::LANES]) * scale - largest);
                 weight.store(&mut row[..V::LANES]);
                 sum = sum + weight;
             }
@@ -128,12 +138,12 @@ impl Running<'_> {
 
     /// # Safety
     /// The band's part of both results must not be in use elsewhere.
-    unsafe fn store(
+    unsafe fn store<T: Element>(
         &mut self,
         cpu: &Cpu,
         sizes: &Attention,
         band: &Band,
-        output: &Disjoint<f32>,
+        output: &Disjoint<T>,
         logarithms: &Disjoint<f32>,
     ) {
         let Attention { heads, queries, value_width, .. } = *sizes;
@@ -157,16 +167,13 @@ impl Running<'_> {
                 // SAFETY: the caller's promise.
                 let row = unsafe { output.part(start..start + value_width) };
                 if normaliser == 0.0 {
-                    row.fill(0.0);
+                    row.fill(T::default());
                     continue;
                 }
                 let factor = V::splat(1.0 / normaliser);
-                zip::<V, _, _>(
-                    [row],
-                    [sums],
-                    #[inline(always)]
-                    |_, [sum]| [sum * factor],
-                );
+                for (row, sums) in row.chunks_mut(V::LANES).zip(sums.chunks(V::LANES)) {
+                    T::store(V::load(sums) * factor, row);
+                }
             }
         });
         // SAFETY: the caller's promise.

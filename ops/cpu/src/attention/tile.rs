@@ -2,153 +2,214 @@
 
 use std::ops::Range;
 
-use purine_core::{DType, random};
+use purine_core::{DType, primitive::Attention, random};
 
-use super::{Band, Matrix, Problem, TILE_KEYS, band_len};
+use super::{BAND, Band, Matrix, Problem, TILE_KEYS};
 use crate::{
     Cpu, Finish,
-    gemm::{Block, Span},
+    element::Element,
+    gemm::{Axis, Block, Layout, Span, pack},
     loops::transfer::{self, Grid},
+    simd::{MAX_LANES, Vector, zip},
 };
 
-/// Where the rows of a result go.
+/// The left factor of a product. Its columns are words.
 #[derive(Clone, Copy)]
-pub(super) struct Target {
-    pub start: *mut f32,
-    pub pitch: usize,
-    /// Whether the result is added to what is there.
-    pub accumulate: bool,
-}
+pub(super) struct Left<'a, T>(Matrix<'a, T>);
 
-/// Multiplies small matrices on one thread.
+/// Multiplies small matrices on one thread, and copies their factors into words.
 pub(super) struct Multiplier<'a> {
     pub cpu: &'a Cpu,
     /// Room for the offsets of the left matrix's rows and columns, and of the result's rows.
     pub tables: [&'a mut [usize]; 3],
 }
 
+/// The words that hold a factor of so many rows and columns, whichever way it is copied.
+pub(super) fn room_for(rows: usize, columns: usize) -> usize {
+    rows.next_multiple_of(MAX_LANES) * columns.next_multiple_of(MAX_LANES)
+}
+
+/// The matrices that these methods take have adjacent columns, and `sizes` are their rows and columns.
 impl Multiplier<'_> {
     /// The length of each table.
-    pub fn table_len(problem: &Problem) -> usize {
-        let sizes = problem.sizes;
-        TILE_KEYS.max(band_len(sizes)).max(sizes.width).max(sizes.value_width)
+    pub fn table_len(sizes: &Attention) -> usize {
+        TILE_KEYS.max(sizes.width).max(sizes.value_width)
     }
 
-    /// An m × k matrix times a k × n one, whose rows are padded to whole vectors.
-    ///
-    /// # Safety
-    /// The target's m rows of n must be valid, and not otherwise in use.
-    pub unsafe fn multiply_to(
+    /// A matrix as a right factor.
+    pub fn right<'r, S: Element, T: Element>(
+        &mut self,
+        matrix: Matrix<S>,
+        [rows, columns]: [usize; 2],
+        room: &'r mut [f32],
+    ) -> &'r [f32] {
+        let offsets = Axis::steps(matrix.steps[0], &mut self.tables[0][..rows]);
+        let pitch = columns.next_multiple_of(self.cpu.lanes());
+        pack::rows::<S, T>(self.cpu, (matrix.values, offsets), columns, (room, pitch));
+        room
+    }
+
+    /// Its transpose as a right factor.
+    pub fn right_transposed<'r, T: Element>(
+        &self,
+        matrix: Matrix<T>,
+        [rows, columns]: [usize; 2],
+        room: &'r mut [f32],
+    ) -> &'r [f32] {
+        let pitch = rows.next_multiple_of(self.cpu.lanes());
+        pack::columns(self.cpu, (matrix.values, matrix.steps[0]), [columns, rows], (room, pitch));
+        room
+    }
+
+    /// A matrix as a left factor. It is copied only if it is not made of words of `T`.
+    pub fn left<'r, S: Element, T: Element>(
+        &mut self,
+        matrix: Matrix<'r, S>,
+        [rows, columns]: [usize; 2],
+        room: &'r mut [f32],
+    ) -> Left<'r, T> {
+        if S::PAIRED == T::PAIRED && columns.is_multiple_of(T::PER_WORD) {
+            let steps = [matrix.steps[0], T::PER_WORD];
+            return Left(Matrix { values: bytemuck::cast_slice(matrix.values), steps });
+        }
+        let offsets = Axis::steps(matrix.steps[0], &mut self.tables[0][..rows]);
+        let pitch = columns.next_multiple_of(MAX_LANES);
+        let copy = bytemuck::cast_slice_mut(room);
+        pack::runs::<S, T>(self.cpu, (matrix.values, offsets), columns, (copy, pitch));
+        Left(Matrix { values: copy, steps: [pitch, T::PER_WORD] })
+    }
+
+    /// The transpose of a matrix of `f32` as a left factor.
+    pub fn left_transposed<'r, T: Element>(
+        &mut self,
+        matrix: Matrix<'r>,
+        sizes: [usize; 2],
+        room: &'r mut [f32],
+    ) -> Left<'r, T> {
+        let words = if T::PAIRED {
+            let pitch = sizes[1].next_multiple_of(self.cpu.lanes());
+            Matrix::with_pitch(self.right::<f32, T>(matrix, sizes, room), pitch)
+        } else {
+            matrix
+        };
+        let steps = words.transposed().steps.map(|step| step * T::PER_WORD);
+        Left(Matrix { values: bytemuck::cast_slice(words.values), steps })
+    }
+
+    /// An m × k matrix times a k × n one, into dense rows of n. With `accumulate` it is added.
+    pub fn multiply<T: Element>(
         &mut self,
         [m, n, k]: [usize; 3],
-        left: Matrix,
-        right: &[f32],
-        target: Target,
-    ) {
-        left.check([m, k]);
-        let [rows, depth, out_rows] = &mut self.tables;
-        let block = Block {
-            left: left.values.as_ptr(),
-            rows: multiples(left.steps[0], &mut rows[..m]),
-            depth: multiples(left.steps[1], &mut depth[..k]),
-            right,
-            right_stride: Some(n.next_multiple_of(self.cpu.lanes())),
-            columns: n,
-            out: target.start,
-            out_rows: multiples(target.pitch, &mut out_rows[..m]),
-            finish: Finish { accumulate: target.accumulate, ..Finish::NONE },
-            ahead: [Span::default(); 3],
-        };
-        // SAFETY: the left matrix was checked, and the caller vouches for the target.
-        unsafe { block.multiply(self.cpu) };
-    }
-
-    /// The same into a dense slice.
-    pub fn multiply(
-        &mut self,
-        sizes: [usize; 3],
-        left: Matrix,
-        right: &[f32],
+        (Left(left), right): (Left<T>, &[f32]),
         out: &mut [f32],
         accumulate: bool,
     ) {
-        let [m, n, _] = sizes;
-        let target = Target { start: out[..m * n].as_mut_ptr(), pitch: n, accumulate };
-        // SAFETY: the slice holds the result, and is borrowed.
-        unsafe { self.multiply_to(sizes, left, right, target) };
+        let words = k.div_ceil(T::PER_WORD);
+        let last = || (m - 1) * left.steps[0] + (words - 1) * left.steps[1] + T::PER_WORD - 1;
+        assert!(m == 0 || words == 0 || last() < left.values.len());
+        let [rows, depth, out_rows] = &mut self.tables;
+        let block = Block {
+            left: left.values.as_ptr(),
+            rows: Axis::steps(left.steps[0], &mut rows[..m]),
+            depth: Axis::steps(left.steps[1], &mut depth[..words]),
+            right,
+            right_layout: Layout::Rows(n.next_multiple_of(self.cpu.lanes())),
+            columns: n,
+            out: out[..m * n].as_mut_ptr(),
+            out_rows: Axis::steps(n, &mut out_rows[..m]),
+            finish: Finish { accumulate, ..Finish::NONE },
+            ahead: [Span::default(); 3],
+        };
+        // SAFETY: the left matrix was checked, and the slice holds the result.
+        unsafe { block.multiply(self.cpu) };
     }
 }
 
-fn multiples(step: usize, table: &mut [usize]) -> &[usize] {
-    let mut next = 0;
-    for entry in table.iter_mut() {
-        *entry = next;
-        next += step;
-    }
-    table
+/// The floats in a tile of scores.
+pub(super) const TILE_LEN: usize = TILE_KEYS * BAND;
+
+/// A tile of scores, with a row for each key. They are −∞ where it is hidden.
+pub(super) struct Scores<'a> {
+    pub values: &'a mut [f32],
+    /// The positive factor that they still lack.
+    pub scale: f32,
 }
 
-/// Copies a matrix into the start of `room`, with zeros that pad its rows to whole vectors.
-pub(super) fn pack<'a>(
-    cpu: &Cpu,
-    matrix: Matrix,
-    sizes: [usize; 2],
-    room: &'a mut [f32],
-) -> &'a mut [f32] {
-    let [rows, columns] = sizes;
-    let pitch = columns.next_multiple_of(cpu.lanes());
-    let packed = &mut room[..rows * pitch];
-    if columns < pitch {
-        packed.fill(0.0);
+impl<T: Element> Problem<'_, T> {
+    /// The floats that [`scores`](Self::scores) needs as its spare room.
+    pub(super) fn spare_len(&self) -> usize {
+        room_for(TILE_KEYS, BAND.max(self.sizes.width).max(self.sizes.value_width))
     }
-    matrix.check(sizes);
-    let from = Grid { start: matrix.values.as_ptr().cast_mut().cast(), steps: matrix.steps };
-    let to = Grid::dense(packed.as_mut_ptr().cast(), pitch);
-    // SAFETY: both were checked, and only the borrowed one is written.
-    unsafe { transfer::load(cpu, DType::F32, from, to, sizes) };
-    packed
-}
 
-impl Problem<'_> {
-    /// A band's queries as columns, times the scale.
-    pub(super) fn scaled_queries<'a>(
+    /// A band's queries as the right factor of its scores.
+    pub(super) fn query_columns<'r>(
         &self,
-        cpu: &Cpu,
+        multiplier: &Multiplier,
         band: &Band,
-        room: &'a mut [f32],
-    ) -> &'a [f32] {
+        room: &'r mut [f32],
+    ) -> &'r [f32] {
         let queries = self.queries.matrix(band.sample, band.head, [band.queries.start, 0]);
-        let packed = pack(cpu, queries.transposed(), [self.sizes.width, band.queries.len()], room);
-        let scale = self.scale;
-        vectorised!(cpu, |_V| for value in packed.iter_mut() {
-            *value *= scale;
-        });
-        packed
+        multiplier.right_transposed(queries, [band.queries.len(), self.sizes.width], room)
     }
 
-    /// The scores of a tile, with a row for each key. They are −∞ where it is hidden.
     pub(super) fn scores<'a>(
         &self,
         multiplier: &mut Multiplier,
-        band: &Band,
+        (band, query_columns): (&Band, &[f32]),
         tile: &Range<usize>,
-        scaled_queries: &[f32],
         room: &'a mut [f32],
-    ) -> &'a mut [f32] {
-        let scores = &mut room[..tile.len() * band.pitch];
-        if let Some(mask) = &self.mask {
-            let mask = mask.matrix(band.sample, band.head, [band.queries.start, tile.start]);
-            pack(multiplier.cpu, mask.transposed(), [tile.len(), band.queries.len()], scores);
-        }
+        spare: &mut [f32],
+    ) -> Scores<'a> {
+        let cpu = multiplier.cpu;
+        let values = &mut room[..tile.len() * band.pitch];
         let keys = self.keys.matrix(band.sample, band.key_head, [tile.start, 0]);
-        let sizes = [tile.len(), band.pitch, self.sizes.width];
-        multiplier.multiply(sizes, keys, scaled_queries, scores, self.mask.is_some());
+        let keys: Left<T> = multiplier.left(keys, [tile.len(), self.sizes.width], spare);
+        multiplier.multiply(
+            [tile.len(), band.pitch, self.sizes.width],
+            (keys, query_columns),
+            values,
+            false,
+        );
+        let mut scale = self.scale;
+        if tile.end > band.sight.open || scale <= 0.0 {
+            let terms = &mut spare[..values.len()];
+            self.mask_terms(cpu, band, tile, terms);
+            vectorised!(cpu, |V| zip::<V, _, _>(
+                [&mut *values],
+                [terms],
+                #[inline(always)]
+                |[score], [term]| [score.mul_add(V::splat(scale), term)]
+            ));
+            scale = 1.0;
+        }
         if self.sizes.causal && tile.end > band.queries.start {
-            for (key, row) in tile.clone().zip(scores.chunks_exact_mut(band.pitch)) {
+            for (key, row) in tile.clone().zip(values.chunks_exact_mut(band.pitch)) {
                 row[..key.saturating_sub(band.queries.start)].fill(f32::NEG_INFINITY);
             }
         }
-        scores
+        Scores { values, scale }
+    }
+
+    /// What the mask adds to a tile's scores.
+    fn mask_terms(&self, cpu: &Cpu, band: &Band, tile: &Range<usize>, terms: &mut [f32]) {
+        let Some(mask) = &self.mask else { return terms.fill(0.0) };
+        let mask =
+            mask.matrix(band.sample, band.head, [band.queries.start, tile.start]).transposed();
+        if mask.steps[1] == 0 {
+            let rows = terms.chunks_exact_mut(band.pitch).enumerate();
+            return vectorised!(cpu, |_V| for (key, row) in rows {
+                row.fill(mask.values[key * mask.steps[0]]);
+            });
+        }
+        if band.queries.len() < band.pitch {
+            terms.fill(0.0);
+        }
+        let sizes = [tile.len(), band.queries.len()];
+        mask.check(sizes);
+        let from = Grid { start: mask.values.as_ptr().cast_mut().cast(), steps: mask.steps };
+        let to = Grid::dense(terms[..tile.len() * band.pitch].as_mut_ptr().cast(), band.pitch);
+        // SAFETY: both were checked, and only the borrowed one is written.
+        unsafe { transfer::load(cpu, DType::F32, from, to, sizes) };
     }
 
     /// The factor that dropout puts on each weight of a tile, unless there is no dropout.

@@ -1,11 +1,12 @@
 //! Convolution and its two gradients, each as a matrix product that reads the image in place.
 //! The only copy is one that adds the border of zeros.
 
-use super::{Conv, Method};
+use super::{Conv, Method, Weights};
 use crate::{
     Cpu, Finish, Window,
-    gemm::{Axis, Product, RESIDENT, Right},
-    partials, transpose,
+    element::Element,
+    gemm::{self, Axis, Product, Right},
+    transpose,
 };
 
 /// The method that suits every convolution.
@@ -39,8 +40,8 @@ impl Bordered {
         [self.extent(0).saturating_mul(row), row, self.channels]
     }
 
-    /// The room that [`fill`](Self::fill) needs.
-    fn scratch(&self, batch: usize) -> usize {
+    /// The elements that [`fill`](Self::fill) writes.
+    fn len(&self, batch: usize) -> usize {
         if [self.before, self.after] == [[0; 2]; 2] {
             0
         } else {
@@ -48,28 +49,32 @@ impl Bordered {
         }
     }
 
+    fn scratch<T: Element>(&self, batch: usize) -> usize {
+        self.len(batch).div_ceil(T::PER_WORD)
+    }
+
     /// The images with their border, in `scratch` unless there is none to add.
-    fn fill<'a>(
+    fn fill<'a, T: Element>(
         &self,
         cpu: &Cpu,
         batch: usize,
-        images: &'a [f32],
+        images: &'a [T],
         scratch: &'a mut [f32],
-    ) -> &'a [f32] {
-        if self.scratch(batch) == 0 {
+    ) -> &'a [T] {
+        if self.len(batch) == 0 {
             return images;
         }
-        let bordered = &mut scratch[..self.scratch(batch)];
+        let bordered = &mut bytemuck::cast_slice_mut(scratch)[..self.len(batch)];
         let (width, len) = (self.strides()[1], self.size[1] * self.channels);
         cpu.rows(bordered, width, width, |index, row| {
             let (image, y) = (index / self.extent(0), index % self.extent(0));
             let Some(y) = y.checked_sub(self.before[0]).filter(|&y| y < self.size[0]) else {
-                return row.fill(0.0);
+                return row.fill(T::default());
             };
             let (left, rest) = row.split_at_mut(self.before[1] * self.channels);
-            left.fill(0.0);
+            left.fill(T::default());
             rest[..len].copy_from_slice(&images[(image * self.size[0] + y) * len..][..len]);
-            rest[len..].fill(0.0);
+            rest[len..].fill(T::default());
         });
         bordered
     }
@@ -142,14 +147,14 @@ impl Direct {
         (Axis::nested(0, pixels), Axis::nested(group * channels, taps))
     }
 
-    fn phase_product<'a>(
+    fn phase_product<'a, T: Element>(
         &self,
         batch: usize,
         group: usize,
         first_pixel: [usize; 2],
-        [dy, w]: [&'a [f32]; 2],
-        finish: Finish<'a>,
-    ) -> Product<'a> {
+        [dy, w]: [&'a [T]; 2],
+        finish: Finish<'a, T>,
+    ) -> Product<'a, T> {
         let (output, [down, across]) = (self.output(), self.windows);
         let [v, h] = [0, 1].map(|i| Phase::new(&self.windows[i], output.before[i], first_pixel[i]));
         let (filters, channels) = (self.group_filters(), self.group_channels());
@@ -175,47 +180,56 @@ impl Direct {
             left: dy,
             rows: pixels(0, output.strides()),
             depth: taps(dy_start, [retreat[0], retreat[1], 1]),
-            right: w,
-            right_order: Right::Rows(taps(w_start, w_steps.map(|step| step as isize))),
+            right: Right::Rows(w, taps(w_start, w_steps.map(|step| step as isize))),
             columns: channels,
             out_rows: pixels(dx_start, dx_steps),
             finish: finish.from(0, group * channels),
         }
     }
 
-    /// Into how many sums the pixels are divided. Large filters give the threads enough to share
-    /// without any; small ones need it, and their partial sums cost little.
     fn weight_grad_parts(&self, batch: usize, threads: usize) -> usize {
-        let natural_tasks = (self.filter_len() * self.group_filters()).div_ceil(2 * RESIDENT);
-        let most = (self.output_pixels(batch) / 384).min(4 * threads / natural_tasks);
-        if threads == 1 || most < threads { 1 } else { most - most % threads }
+        let sizes = [self.filter_len(), self.group_filters(), self.output_pixels(batch)];
+        gemm::depth_parts(sizes, threads)
+    }
+
+    /// Whether the weight gradient's vectors run along the channels, which gives it as it is stored.
+    /// Otherwise they run along the filters, where even a first layer is wide, and it is transposed.
+    fn sums_along_channels(&self) -> bool {
+        let [channels, filters] = [self.group_channels(), self.group_filters()];
+        let waste = |width: usize| width.next_multiple_of(16) as f64 / width as f64;
+        let is_wide = channels >= 48 && waste(channels) <= 1.05 * waste(filters);
+        self.filter_len() == channels && (is_wide || channels >= 2 * filters)
     }
 }
 
-impl Method for Direct {
+impl<T: Element> Method<T> for Direct {
     fn forward_scratch(&self, batch: usize) -> usize {
-        self.input().scratch(batch)
+        self.input().scratch::<T>(batch)
     }
 
     fn forward(
         &self,
         cpu: &Cpu,
-        [x, w]: [&[f32]; 2],
-        finish: Finish,
-        y: &mut [f32],
+        (x, w): (&[T], Weights<T>),
+        finish: Finish<T>,
+        y: &mut [T],
         scratch: &mut [f32],
     ) {
         let batch = y.len() / (self.output_pixels(1) * self.filters);
         let x = self.input().fill(cpu, batch, x, scratch);
         for group in 0..self.groups {
-            let ((pixels, taps), first) =
-                (self.patches(batch, group), group * self.group_filters());
+            let (pixels, taps) = self.patches(batch, group);
+            let first = group * self.group_filters();
             let product = Product {
                 left: x,
                 rows: pixels,
                 depth: taps,
-                right: &w[first * self.filter_len()..],
-                right_order: Right::Columns(self.filter_len()),
+                right: match w {
+                    Weights::Plain(w) => {
+                        Right::Columns(&w[first * self.filter_len()..], self.filter_len())
+                    }
+                    Weights::Packed(panels) => Right::Packed(panels),
+                },
                 columns: self.group_filters(),
                 out_rows: Axis::even(first, pixels.len(), self.filters),
                 finish: finish.from(0, first),
@@ -225,15 +239,15 @@ impl Method for Direct {
     }
 
     fn input_grad_scratch(&self, batch: usize) -> usize {
-        self.output().scratch(batch)
+        self.output().scratch::<T>(batch)
     }
 
     fn input_grad(
         &self,
         cpu: &Cpu,
-        [dy, w]: [&[f32]; 2],
-        finish: Finish,
-        dx: &mut [f32],
+        [dy, w]: [&[T]; 2],
+        finish: Finish<T>,
+        dx: &mut [T],
         scratch: &mut [f32],
     ) {
         let batch = dy.len() / (self.output_pixels(1) * self.filters);
@@ -247,36 +261,48 @@ impl Method for Direct {
     }
 
     fn weight_grad_scratch(&self, batch: usize, threads: usize) -> usize {
-        let sums =
-            self.weight_grad_parts(batch, threads) * self.filter_len() * self.group_filters();
-        self.input().scratch(batch).saturating_add(sums)
+        let len = self.filter_len() * self.group_filters();
+        let transposed = if self.sums_along_channels() { 0 } else { len };
+        let sums = transposed + gemm::parts_scratch(self.weight_grad_parts(batch, threads), len);
+        self.input().scratch::<T>(batch).saturating_add(sums)
     }
 
-    fn weight_grad(&self, cpu: &Cpu, [dy, x]: [&[f32]; 2], dw: &mut [f32], scratch: &mut [f32]) {
+    fn weight_grad(&self, cpu: &Cpu, [dy, x]: [&[T]; 2], dw: &mut [f32], scratch: &mut [f32]) {
         let batch = dy.len() / (self.output_pixels(1) * self.filters);
-        let (filters, parts) =
-            (self.group_filters(), self.weight_grad_parts(batch, cpu.pool.threads()));
+        let filters = self.group_filters();
         let len = self.filter_len() * filters;
-        let (sums, scratch) = scratch.split_at_mut(parts * len);
+        let parts = self.weight_grad_parts(batch, cpu.pool.threads());
+        let (sums, scratch) = scratch.split_at_mut(gemm::parts_scratch(parts, len));
+        let (transposed, scratch) =
+            scratch.split_at_mut(if self.sums_along_channels() { 0 } else { len });
         let x = self.input().fill(cpu, batch, x, scratch);
         for (group, dw) in dw.chunks_exact_mut(len).enumerate() {
-            // Vectors run along the filters, where the output's gradient is contiguous and even a
-            // first layer is wide. So the product is the transpose of `dw`.
             let (pixels, taps) = self.patches(batch, group);
+            let grad_rows = Axis::even(group * filters, pixels.len(), self.filters);
+            if self.sums_along_channels() {
+                let product = Product {
+                    left: dy,
+                    rows: Axis::even(0, filters, 1),
+                    depth: grad_rows,
+                    right: Right::Rows(x.get(group * taps.len()..).unwrap_or_default(), pixels),
+                    columns: taps.len(),
+                    out_rows: Axis::even(0, filters, taps.len()),
+                    finish: Finish::NONE,
+                };
+                product.sum_in_parts(cpu, parts, dw, sums);
+                continue;
+            }
             let product = Product {
                 left: x,
                 rows: taps,
                 depth: pixels,
-                right: dy,
-                right_order: Right::Rows(Axis::even(group * filters, pixels.len(), self.filters)),
+                right: Right::Rows(dy, grad_rows),
                 columns: filters,
                 out_rows: Axis::even(0, taps.len(), filters),
-                finish: Finish::default(),
+                finish: Finish::NONE,
             };
-            product.run_in_parts(cpu, parts, sums);
-            let (total, others) = sums.split_at_mut(len);
-            partials::add_all(cpu, total, others);
-            transpose::matrices(cpu, [taps.len(), filters], total, dw);
+            product.sum_in_parts(cpu, parts, transposed, sums);
+            transpose::matrices(cpu, [taps.len(), filters], transposed, dw);
         }
     }
 }

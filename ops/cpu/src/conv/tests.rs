@@ -1,6 +1,8 @@
 //! Every method against plain loops in `f64`, at sizes that take each way of dividing the work. The
 //! ops' own tests cover the odd corners, on sizes too small for that.
 
+use half::bf16;
+
 use super::*;
 use crate::{Isa, Pool, Window};
 
@@ -40,14 +42,33 @@ fn naive(conv: Conv, batch: usize, [x, w, dy]: [&[f32]; 3]) -> [Vec<f64>; 3] {
     [y, dx, dw]
 }
 
-fn error(got: &[f32], expected: &[f64]) -> f64 {
-    let off: f64 =
-        got.iter().zip(expected).map(|(&got, expected)| (f64::from(got) - expected).powi(2)).sum();
+fn error<T: Element>(got: &[T], expected: &[f64]) -> f64 {
+    let off: f64 = got
+        .iter()
+        .zip(expected)
+        .map(|(&got, expected)| (f64::from(got.widened()) - expected).powi(2))
+        .sum();
     (off / expected.iter().map(|value| value * value).sum::<f64>()).sqrt()
 }
 
 #[test]
 fn every_method_is_within_2e_5_of_plain_loops() {
+    check_methods(|x| x, |_| [2e-5; 3]);
+}
+
+/// The operands are exact, so only the results are rounded, and the planes of 2 × 2 tiles.
+#[test]
+fn in_bf16_every_method_is_within_a_rounding_of_plain_loops() {
+    check_methods(
+        bf16::from_f32,
+        |tile| if tile == Some(2) { [6e-3; 3] } else { [2.5e-3, 2.5e-3, 2e-5] },
+    );
+}
+
+/// `tolerances` gives those of the three passes, for the side of Winograd's tiles.
+fn check_methods<T: Element>(narrow: fn(f32) -> T, tolerances: fn(Option<usize>) -> [f64; 3]) {
+    let narrowed = |values: &[f32]| values.iter().map(|&x| narrow(x)).collect::<Vec<T>>();
+    let mut tiles = std::collections::BTreeSet::new();
     // The least batch, side, channels and filters, and the kernel, stride and whether it is depthwise.
     let families = [
         (3, 30, 17, 30, 3, 1, false),
@@ -62,9 +83,11 @@ fn every_method_is_within_2e_5_of_plain_loops() {
         (3, 20, 30, 0, 5, 2, true),
         (3, 14, 256, 70, 1, 1, false),
         (2, 9, 3, 0, 3, 2, true),
+        (2, 9, 20, 0, 7, 1, true),
+        (2, 13, 61, 58, 3, 1, false),
     ];
     for (seed, &(batch, side, channels, filters, kernel, stride, depthwise)) in
-        (0..).zip(families.iter().cycle().take(24))
+        (0..).zip(families.iter().cycle().take(21))
     {
         let mut rng = fastrand::Rng::with_seed(seed);
         let windows = [(); 2].map(|()| {
@@ -90,7 +113,8 @@ fn every_method_is_within_2e_5_of_plain_loops() {
             filters * conv.filter_len(),
             conv.output_pixels(batch) * filters,
         ];
-        let mut draw = |len: usize| (0..len).map(|_| rng.f32() - 0.5).collect::<Vec<_>>();
+        let mut draw =
+            |len: usize| (0..len).map(|_| narrow(rng.f32() - 0.5).widened()).collect::<Vec<_>>();
         let ([x, w, dy], bias, sum) = (lens.map(&mut draw), draw(filters), draw(lens[0]));
 
         let mut expected = naive(conv, batch, [&x, &w, &dy]);
@@ -100,38 +124,32 @@ fn every_method_is_within_2e_5_of_plain_loops() {
         for (i, dx) in expected[1].iter_mut().enumerate() {
             *dx = if x[i] > 0.0 { *dx + f64::from(sum[i]) } else { 0.0 };
         }
+        let [x, w, dy, bias, sum] = [x, w, dy, bias, sum].map(|values| narrowed(&values));
         for isa in Isa::available() {
             // The batch is short, as the last one of an epoch is.
-            let (threads, planned) = (rng.usize(1..=3), batch * rng.usize(1..=8));
-            let (cpu, method) =
-                (Cpu::new(Pool::with_caller(threads).unwrap(), isa), method(conv, planned));
+            let planned = batch * rng.usize(1..=8);
+            let threads = rng.choice([1, 2, 3, 64]).unwrap();
+            let cpu = Cpu::new(Pool::pretending(threads), isa);
+            let method = method::<T>(conv, planned);
             let stale = |len: usize| vec![f32::NAN; len];
-            let (mut y, mut dx, mut dw) = (stale(dy.len()), sum.clone(), stale(w.len()));
-            let finish = Finish { bias: &bias, relu: true, ..Finish::default() };
-            method.forward(
-                &cpu,
-                [&x, &w],
-                finish,
-                &mut y,
-                &mut stale(method.forward_scratch(planned)),
-            );
-            let finish = Finish { accumulate: true, gate: &x, ..Finish::default() };
-            method.input_grad(
-                &cpu,
-                [&dy, &w],
-                finish,
-                &mut dx,
-                &mut stale(method.input_grad_scratch(planned)),
-            );
-            method.weight_grad(
-                &cpu,
-                [&dy, &x],
-                &mut dw,
-                &mut stale(method.weight_grad_scratch(planned, threads)),
-            );
+            let mut y = narrowed(&stale(dy.len()));
+            let mut dx = sum.clone();
+            let mut dw = stale(w.len());
+            let finish = Finish { bias: &bias, relu: true, ..Finish::NONE };
+            let mut scratch = stale(method.forward_scratch(planned));
+            method.forward(&cpu, (&x, Weights::Plain(&w)), finish, &mut y, &mut scratch);
+            let finish = Finish { accumulate: true, gate: &x, ..Finish::NONE };
+            let mut scratch = stale(method.input_grad_scratch(planned));
+            method.input_grad(&cpu, [&dy, &w], finish, &mut dx, &mut scratch);
+            let mut scratch = stale(method.weight_grad_scratch(planned, threads));
+            method.weight_grad(&cpu, [&dy, &x], &mut dw, &mut scratch);
             let errors =
                 [error(&y, &expected[0]), error(&dx, &expected[1]), error(&dw, &expected[2])];
-            assert!(errors.iter().all(|&error| error < 2e-5), "{conv:?} on {isa}: {errors:?}");
+            let tile = winograd::best_tile::<T>(conv, planned);
+            tiles.insert(tile);
+            let is_within = errors.iter().zip(tolerances(tile)).all(|(&error, most)| error < most);
+            assert!(is_within, "{conv:?} on {threads} threads of {isa}: {errors:?}");
         }
     }
+    assert_eq!(tiles.len(), if T::PAIRED { 3 } else { 2 }, "only {tiles:?} were tried");
 }

@@ -12,12 +12,26 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
-    pub fn nested(start: usize, levels: [(usize, isize); 3]) -> Self {
+    /// Loops that continue each other become one, so that runs are as long as they can be.
+    pub fn nested(start: usize, mut levels: [(usize, isize); 3]) -> Self {
+        for _ in 1..levels.len() {
+            let [outer, (middles, middle), (inners, inner)] = levels;
+            if inners == 1 && middles > 1 {
+                levels = [(1, 0), outer, (middles, middle)];
+            } else if middles == 1 || middle == inners as isize * inner {
+                levels = [(1, 0), outer, (middles * inners, inner)];
+            }
+        }
         Self { start, levels }
     }
 
     pub fn even(start: usize, count: usize, stride: usize) -> Self {
         Self::nested(start, [(1, 0), (1, 0), (count, stride as isize)])
+    }
+
+    /// Fills a table with offsets that are `step` apart.
+    pub fn steps(step: usize, table: &mut [usize]) -> &[usize] {
+        Self::even(0, table.len(), step).list(0..table.len(), table)
     }
 
     pub fn len(&self) -> usize {
@@ -32,6 +46,18 @@ impl Axis {
     /// Whether all the offsets are consecutive.
     pub fn is_one_run(&self) -> bool {
         self.is_contiguous() && self.len() == self.levels[2].0
+    }
+
+    /// Whether it is made of runs of consecutive offsets that are a multiple of `len` long.
+    pub fn has_runs_of(&self, len: usize) -> bool {
+        len == 1 || self.is_contiguous() && self.levels[2].0.is_multiple_of(len)
+    }
+
+    /// The first offset of each run of `len`, of which it must be made.
+    pub fn every(mut self, len: usize) -> Self {
+        let (count, stride) = self.levels[2];
+        self.levels[2] = (count / len, stride * len as isize);
+        self
     }
 
     /// The distance between neighbours in the innermost loop.

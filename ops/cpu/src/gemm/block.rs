@@ -6,12 +6,15 @@ use std::ops::Range;
 use super::ahead::{Span, Stream};
 use crate::{
     Cpu, Finish,
+    element::Element,
     simd::{Vector, prefetch},
 };
 
 /// Rows per tile. Six rows of two vectors fill AVX2's 16 registers, and six of four the 32 of
 /// AVX-512 and NEON, leaving room for one row of the panel and one broadcast value.
 pub(crate) const ROWS: usize = 6;
+/// The rows of the tiles that end a block, where they waste less.
+const FEW_ROWS: usize = 4;
 /// The rows that take each panel in turn, while it is in the nearest cache.
 pub(crate) const BAND: usize = 8 * ROWS;
 /// The depth between two rounds of prefetching: about 200 cycles.
@@ -49,6 +52,13 @@ impl Panels {
             lanes,
         }
     }
+
+    /// The columns of some panels. On their own, those columns are cut into the same panels.
+    pub fn columns(&self, panels: Range<usize>) -> Range<usize> {
+        let wide = self.wide_end / (self.narrow + self.lanes);
+        let start = |panel: usize| panel * self.narrow + panel.min(wide) * self.lanes;
+        start(panels.start)..start(panels.end)
+    }
 }
 
 impl Iterator for Panels {
@@ -62,81 +72,145 @@ impl Iterator for Panels {
     }
 }
 
-/// Some rows of a left matrix times some columns of a right one.
-pub(crate) struct Block<'a> {
-    /// Element (i, k) of the left matrix is at `left + rows[i] + depth[k]`.
-    pub left: *const f32,
+/// How the words of a block's right matrix lie. Their rows are padded to whole vectors.
+#[derive(Clone, Copy)]
+pub(crate) enum Layout {
+    /// In rows that are this far apart.
+    Rows(usize),
+    /// In dense [`Panels`] of `height` rows, one after another. The block starts at the row `first`.
+    Panels { height: usize, first: usize },
+}
+
+impl Layout {
+    /// Panels that hold just the block's rows.
+    pub fn panels(height: usize) -> Self {
+        Self::Panels { height, first: 0 }
+    }
+}
+
+/// Some rows of a left matrix times some columns of a right one. The depth is counted in words.
+pub(crate) struct Block<'a, T = f32, O = f32> {
+    /// Word (i, k) of the left matrix is at `left + rows[i] + depth[k]`. It need not be aligned.
+    pub left: *const T,
     pub rows: &'a [usize],
     pub depth: &'a [usize],
-    /// The right matrix, with its rows padded to whole vectors.
     pub right: &'a [f32],
-    /// The distance between its rows. With none, its [`Panels`] are dense, one after another.
-    pub right_stride: Option<usize>,
+    pub right_layout: Layout,
     pub columns: usize,
     /// Row i of the result is at `out + out_rows[i]`.
-    pub out: *mut f32,
+    pub out: *mut O,
     pub out_rows: &'a [usize],
-    pub finish: Finish<'a>,
+    pub finish: Finish<'a, O>,
     /// Fetched into the cache meanwhile.
     pub ahead: [Span; 3],
 }
 
-impl Block<'_> {
+impl<T: Element, O: Element> Block<'_, T, O> {
     /// # Safety
-    /// The left matrix, the output and the gate must be valid, and the output not otherwise in use.
+    /// The left matrix, the output and the finish's operands must be valid, and the output not
+    /// otherwise in use.
     #[inline(never)]
     pub unsafe fn multiply(&self, cpu: &Cpu) {
         assert_eq!(self.rows.len(), self.out_rows.len());
-        vectorised!(cpu, |V| {
-            let panels = Panels::new::<V>(self.columns);
-            let stride = self.right_stride.unwrap_or(panels.end);
-            assert!(stride >= panels.end && self.right.len() >= self.depth.len() * stride);
-            let tiles = self.rows.len().div_ceil(ROWS) * panels.end.div_ceil(V::TILE * V::LANES);
-            let stretches = tiles * self.depth.len().div_ceil(STRETCH);
-            let mut streams = self.ahead.map(|span| Stream::new(span, stretches));
-            for top in (0..self.rows.len()).step_by(BAND) {
-                let band = (top..self.rows.len().min(top + BAND)).step_by(ROWS);
-                for panel in panels.clone() {
-                    for first in band.clone() {
-                        let at = [first, panel.start];
-                        // SAFETY: the caller's promise, and the right matrix was checked above.
-                        unsafe {
-                            match panel.len() / V::LANES {
-                                1 => self.tile::<V, 1>(at, &mut streams),
-                                2 => self.tile::<V, 2>(at, &mut streams),
-                                3 if V::TILE > 2 => self.tile::<V, 3>(at, &mut streams),
-                                4 if V::TILE > 2 => self.tile::<V, 4>(at, &mut streams),
-                                _ => unreachable!("a panel is at most one tile wide"),
-                            }
-                        }
-                    }
-                }
-            }
+        #[cfg(target_arch = "x86_64")]
+        if T::PAIRED && cpu.isa.has_bf16() {
+            use crate::simd::{called_once, x86::Avx512};
+            // SAFETY: the caller's promise, and the processor has the instruction.
+            return unsafe {
+                Avx512::enabled_with_bf16(called_once(
+                    #[inline(always)]
+                    || {
+                        self.tiles(
+                            #[inline(always)]
+                            |left: Avx512, right, sum| left.dot_pairs(right, sum),
+                        )
+                    },
+                ))
+            };
+        }
+        // SAFETY: the caller's promise.
+        vectorised!(cpu, |V| unsafe {
+            self.tiles(
+                #[inline(always)]
+                |left: V, right, sum| T::dot(left, right, sum),
+            )
         });
     }
 
+    /// It needs what [`multiply`](Self::multiply) does.
+    #[inline(always)]
+    unsafe fn tiles<V: Vector>(&self, dot: impl Fn(V, V, V) -> V + Copy) {
+        let panels = Panels::new::<V>(self.columns);
+        let (stride, height) = match self.right_layout {
+            Layout::Rows(stride) => (stride, self.depth.len()),
+            Layout::Panels { height, first } => {
+                assert!(first + self.depth.len() <= height);
+                (panels.end, height)
+            }
+        };
+        assert!(stride >= panels.end);
+        assert!(height == 0 || self.right.len() >= (height - 1) * stride + panels.end);
+        let rows = self.rows.len();
+        let tiles = rows.div_ceil(ROWS) * panels.end.div_ceil(V::TILE * V::LANES);
+        let stretches = tiles * self.depth.len().div_ceil(STRETCH);
+        let mut streams = self.ahead.map(|span| Stream::new(span, stretches));
+        let mut top = 0;
+        while top < rows {
+            // The last band takes in what would hardly make another.
+            let bottom = if rows - top < BAND + ROWS { rows } else { top + BAND };
+            for panel in panels.clone() {
+                let mut row = top;
+                while row < bottom {
+                    let at = [row, panel.start];
+                    let is_ending = bottom - row <= 2 * FEW_ROWS
+                        && !(FEW_ROWS + 1..=ROWS).contains(&(bottom - row));
+                    // SAFETY: the caller's promise, and the right matrix was checked above.
+                    row += unsafe {
+                        match panel.len() / V::LANES {
+                            1 => self.tile::<V, ROWS, 1>(at, &mut streams, dot),
+                            2 => self.tile::<V, ROWS, 2>(at, &mut streams, dot),
+                            _ if const { V::TILE == 2 } => unreachable!("it is wider than a tile"),
+                            3 => self.tile::<V, ROWS, 3>(at, &mut streams, dot),
+                            _ if is_ending => self.tile::<V, FEW_ROWS, 4>(at, &mut streams, dot),
+                            _ => self.tile::<V, ROWS, 4>(at, &mut streams, dot),
+                        }
+                    };
+                }
+            }
+            top = bottom;
+        }
+    }
+
+    /// Computes `R` rows of `N` vectors, and gives `R`.
     // Indices, not iterators: the loops must unroll fully for the sums to stay in registers.
     #[allow(clippy::needless_range_loop)]
     #[inline(always)]
-    unsafe fn tile<V: Vector, const N: usize>(
+    unsafe fn tile<V: Vector, const R: usize, const N: usize>(
         &self,
         [row, column]: [usize; 2],
         streams: &mut [Stream; 3],
-    ) {
+        dot: impl Fn(V, V, V) -> V,
+    ) -> usize {
         // A short tile repeats its last row, and stores the same result for it again.
-        let (mut left, mut out) = ([self.left; ROWS], [0; ROWS]);
-        for i in 0..ROWS {
+        let mut left = [self.left; R];
+        let mut out = [0; R];
+        for i in 0..R {
             let row = (row + i).min(self.rows.len() - 1);
-            (left[i], out[i]) =
-                (self.left.wrapping_add(self.rows[row]), self.out_rows[row] + column);
+            left[i] = self.left.wrapping_add(self.rows[row]);
+            out[i] = self.out_rows[row] + column;
         }
         // A store to a distant line holds up those behind it, so the output is fetched too.
-        for i in 0..ROWS {
-            for j in (0..N * V::LANES).step_by(16) {
-                prefetch(self.out.wrapping_add(out[i] + j));
-                if !self.finish.gate.is_empty() {
-                    prefetch(self.finish.gate.as_ptr().wrapping_add(out[i] + j));
+        let fetch = |blob: *const O| {
+            for i in 0..R {
+                for j in (0..N * V::LANES).step_by(64 / size_of::<O>()) {
+                    prefetch(blob.wrapping_add(out[i] + j));
                 }
+            }
+        };
+        fetch(self.out);
+        for operand in self.finish.operands() {
+            if !operand.is_empty() {
+                fetch(operand.as_ptr());
             }
         }
 
@@ -144,10 +218,13 @@ impl Block<'_> {
         for j in 0..N {
             bias[j] = self.finish.bias_at(column + j * V::LANES);
         }
-        let mut sums = [bias; ROWS];
-        let (start, stride) = self
-            .right_stride
-            .map_or((column * self.depth.len(), N * V::LANES), |stride| (column, stride));
+        let mut sums = [bias; R];
+        let (start, stride) = match self.right_layout {
+            Layout::Rows(stride) => (column, stride),
+            Layout::Panels { height, first } => {
+                (column * height + first * N * V::LANES, N * V::LANES)
+            }
+        };
         let mut panel = self.right.as_ptr().wrapping_add(start);
         for stretch in self.depth.chunks(STRETCH) {
             streams.iter_mut().for_each(Stream::advance);
@@ -158,10 +235,10 @@ impl Block<'_> {
                     for j in 0..N {
                         right[j] = V::read(panel.add(j * V::LANES));
                     }
-                    for i in 0..ROWS {
-                        let value = V::splat(*left[i].add(k));
+                    for i in 0..R {
+                        let word = V::splat(left[i].add(k).cast::<f32>().read_unaligned());
                         for j in 0..N {
-                            sums[i][j] = value.mul_add(right[j], sums[i][j]);
+                            sums[i][j] = dot(word, right[j], sums[i][j]);
                         }
                     }
                 }
@@ -180,5 +257,6 @@ impl Block<'_> {
                 |i, j| (out[i] + j * V::LANES, if j + 1 < N { V::LANES } else { tail }),
             );
         }
+        R
     }
 }

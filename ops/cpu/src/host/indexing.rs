@@ -6,7 +6,7 @@ use purine_core::{
     primitive::{Picking, Resample},
 };
 
-use crate::{Io, Kernel, axis};
+use crate::{Io, Kernel, axis, element::Element};
 
 pub(super) fn resample(resample: &Resample) -> Result<Kernel> {
     let narrowed = |&(at, weight): &(usize, Scalar)| (at, weight.value() as f32);
@@ -40,10 +40,10 @@ pub(super) fn gather(picking: Picking, dtype: DType) -> Result<Kernel> {
     })
 }
 
-pub(super) fn scatter(picking: Picking) -> Result<Kernel> {
+pub(super) fn scatter<T: Element>(picking: Picking) -> Result<Kernel> {
     Kernel::fallible(move |io| {
         let (picking, indices) = checked(picking, io)?;
-        let add = |sum: f32, value| sum + value;
+        let add = |sum: f32, value: T| sum + value.widened();
         picking.scatter(io.cpu, io.input(0), indices, io.output(0), add);
         Ok(())
     })

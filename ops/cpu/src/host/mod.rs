@@ -3,13 +3,15 @@
 mod indexing;
 mod layers;
 mod lines;
+mod packing;
 
+use half::bf16;
 use purine_core::{
     DType, Extent, Result, bail, ensure,
-    primitive::{Backend, Call, Epilogue, Pass, PoolPass, Primitive, Work},
+    primitive::{Backend, Call, Convolution, Epilogue, Pass, PoolPass, Primitive, Work},
 };
 
-use crate::{Kernel, attention, loops, recurrence};
+use crate::{Kernel, attention, element::typed, loops, recurrence};
 
 /// The CPU as a back end.
 #[derive(Clone, Copy, Debug)]
@@ -23,18 +25,20 @@ impl Backend for Host {
 
     fn supports(primitive: &Primitive) -> bool {
         let plain = primitive.epilogue == Epilogue::default();
-        let in_f32 = primitive.outputs.first().is_some_and(|ty| ty.dtype == DType::F32);
+        let dtype = primitive.outputs.first().map(|ty| ty.dtype);
+        let in_f32 = dtype == Some(DType::F32);
+        let in_floats = in_f32 || dtype == Some(DType::BF16);
         match &primitive.work {
             _ if primitive.epilogue.row_sums => false,
             Work::Loop(body) => plain && loops::supports(body),
-            Work::Product(product) => in_f32 && (plain || product.count == Extent::ONE),
-            Work::Convolution(convolution) => {
-                in_f32 && (plain || convolution.pass != Pass::WeightGrad)
+            Work::Product(product) => in_floats && (plain || product.count == Extent::ONE),
+            Work::Convolution(Convolution { pass: Pass::WeightGrad, .. }) => in_f32 && plain,
+            Work::Convolution(_) => in_floats,
+            Work::Pool(pool) if pool.pass == PoolPass::Route => {
+                in_floats && !primitive.epilogue.bias
             }
-            Work::Pool(pool) if pool.pass == PoolPass::Route => in_f32 && !primitive.epilogue.bias,
-            Work::Pool(_) | Work::Attention(_) | Work::Resample(_) | Work::Scatter(_) => {
-                in_f32 && plain
-            }
+            Work::Pool(_) | Work::Attention(_) => in_floats && plain,
+            Work::Resample(_) | Work::Scatter(_) | Work::Pack(_) => in_f32 && plain,
             Work::Gather(_)
             | Work::ScatterIntegers(..)
             | Work::Sort(_)
@@ -48,18 +52,39 @@ impl Backend for Host {
     fn prepare(&self, primitive: &Primitive, call: &Call) -> Result<Kernel> {
         ensure!(Self::supports(primitive), "a CPU cannot run this {}", primitive.name());
         let ending = layers::Ending::new(primitive.epilogue, call);
+        let read = call.inputs.first().map_or(DType::F32, |ty| ty.dtype);
+        let is_packed = primitive.packed.is_some();
         match &primitive.work {
-            Work::Loop(body) => loops::prepare(body, &primitive.outputs, call),
-            Work::Product(product) => layers::product(*product, ending),
-            Work::Convolution(convolution) => {
-                layers::convolution(*convolution, ending, call.batch, self.threads)
+            Work::Loop(body) => loops::prepare(body, &primitive.outputs, call, self.threads),
+            Work::Product(product) if primitive.outputs[0].dtype == DType::BF16 => {
+                layers::product::<bf16, bf16>(*product, ending, is_packed)
             }
-            Work::Attention(attention) => attention::prepare(attention, call.batch),
+            Work::Product(product)
+                if !is_packed && layers::is_long_sum(product, primitive.epilogue) =>
+            {
+                typed!(read, |T| layers::long_sum::<T>(*product, call.batch, self.threads))
+            }
+            Work::Product(product) => {
+                typed!(read, |T| layers::product::<T, f32>(*product, ending, is_packed))
+            }
+            Work::Convolution(convolution) => {
+                let load = [call.batch, self.threads];
+                typed!(read, |T| layers::convolution::<T>(
+                    *convolution,
+                    ending,
+                    primitive.packed,
+                    load
+                ))
+            }
+            Work::Pack(packing) => typed!(read, |T| packing::prepare::<T>(*packing)),
+            Work::Attention(attention) => {
+                typed!(read, |T| attention::prepare::<T>(attention, call.batch, self.threads))
+            }
             Work::Recurrence(pass) => recurrence::prepare(*pass),
-            Work::Pool(pool) => layers::pool(*pool, ending, call),
+            Work::Pool(pool) => typed!(read, |T| layers::pool::<T>(*pool, ending, call)),
             Work::Resample(resample) => indexing::resample(resample),
             Work::Gather(picking) => indexing::gather(*picking, call.inputs[0].dtype),
-            Work::Scatter(picking) => indexing::scatter(*picking),
+            Work::Scatter(picking) => typed!(read, |T| indexing::scatter::<T>(*picking)),
             Work::ScatterIntegers(picking, fold) => indexing::scatter_integers(*picking, *fold),
             Work::Sort(sort) => lines::sort(*sort, call.inputs[0].dtype),
             Work::Scan(scan) => lines::scan(*scan, call.inputs[0].dtype),

@@ -46,6 +46,10 @@ pub(super) enum Operation {
     Uniform(NodeId),
     /// An input that is used where it lies.
     Input(usize),
+    /// The numbers of such an input of `bf16`.
+    Widen,
+    /// The nearest number that `bf16` has.
+    Round,
     /// An input, copied into a buffer.
     Load(usize),
     Position(usize),
@@ -71,7 +75,7 @@ pub(super) enum Operation {
     FoldRows(Fold),
     /// Fails with the second argument where the first is zero.
     Check(Arc<str>),
-    /// Writes a dense `f32` output from within a strip.
+    /// Writes a dense output of `f32` or `bf16` from within a strip.
     Write(usize),
     /// Copies a buffer to an output.
     Store(usize),
@@ -114,12 +118,14 @@ impl Dataflow {
             space,
             uses,
             varies: Vec::new(),
+            rounded: Vec::new(),
             made: vec![None; nodes.len()],
             copies: HashMap::new(),
             flow: Self::default(),
         };
         for node in nodes {
             builder.varies.push(builder.variation(node));
+            builder.rounded.push(builder.gives_rounded(node));
         }
         // In the program's order, so that a result is stored while it is still in the registers.
         let mut outputs: Vec<usize> = (0..body.stores.len()).collect();
@@ -139,6 +145,7 @@ struct Builder<'a> {
     /// For each node, how many others and how many stores read it.
     uses: Vec<usize>,
     varies: Vec<Varies>,
+    rounded: Vec<bool>,
     made: Vec<Option<ValueId>>,
     /// The values that have been spread or repeated.
     copies: HashMap<(ValueId, Varies), ValueId>,
@@ -254,6 +261,26 @@ impl Builder<'_> {
         self.body.program.number(id) == Number::F32
     }
 
+    /// Whether a node's values are all numbers that `bf16` has.
+    fn is_rounded(&self, id: NodeId) -> bool {
+        self.rounded[id]
+    }
+
+    /// The same for a node whose arguments have been looked at.
+    fn gives_rounded(&self, node: &Node) -> bool {
+        match *node {
+            Node::Operand(input, _) => self.accesses[input].dtype == DType::BF16,
+            Node::Cast(dtype, _) => dtype == DType::BF16,
+            Node::Constant(value) => {
+                value.number == Number::F32 && value.cast(DType::BF16) == value
+            }
+            Node::Binary(Binary::AtLeast | Binary::AtMost, a, b) | Node::Select(_, a, b) => {
+                self.is_rounded(a) && self.is_rounded(b)
+            }
+            _ => false,
+        }
+    }
+
     fn position_access(&self, view: usize) -> usize {
         self.body.loads.len() + self.body.stores.len() + view
     }
@@ -272,7 +299,11 @@ impl Builder<'_> {
         }
         match *self.node(id) {
             Node::Operand(input, _) if self.can_borrow(input, id) => {
-                self.step(Operation::Input(input), &[], id)
+                let stored = self.step(Operation::Input(input), &[], id);
+                if self.accesses[input].dtype == DType::BF16 {
+                    return self.strip_of_values(Operation::Widen, &[stored], varies);
+                }
+                stored
             }
             Node::Operand(input, _) => self.step(Operation::Load(input), &[], id),
             Node::Position(view) => {
@@ -289,6 +320,10 @@ impl Builder<'_> {
             }
             Node::Select(condition, yes, no) => {
                 self.step(Operation::Select, &[condition, yes, no], id)
+            }
+            Node::Cast(DType::BF16, x) if self.is_rounded(x) => self.value(x),
+            Node::Cast(DType::BF16, x) if self.is_f32(x) => {
+                self.strip(Operation::Round, &[x], varies)
             }
             Node::Cast(dtype, x) => self.step(Operation::Cast(dtype), &[x], id),
             Node::Require(holds, x, ref message) => {
@@ -319,7 +354,7 @@ impl Builder<'_> {
         let is_stored = self.body.stores.iter().any(|&(stored, _)| checked(stored) == id);
         self.varies[id] == Varies::ByElement
             && self.space.is_dense(view)
-            && dtype.size() == size_of_number(Number::of(dtype))
+            && (dtype == DType::BF16 || dtype.size() == size_of_number(Number::of(dtype)))
             && !(is_stored && overwritten_by.is_some())
     }
 
@@ -414,9 +449,13 @@ impl Builder<'_> {
         if self.body.is_total(id) {
             return self.total(id, access);
         }
-        let value = self.value(id);
+        let mut value = self.value(id);
+        let dtype = self.accesses[access].dtype;
+        let is_direct = matches!(dtype, DType::F32 | DType::BF16) && self.space.is_dense(view);
+        if is_direct && dtype == DType::BF16 && !self.is_rounded(id) {
+            value = self.strip_of_values(Operation::Round, &[value], Varies::ByElement);
+        }
         let Value { number, varies, in_strip, .. } = self.flow.values[value];
-        let is_direct = self.accesses[access].dtype == DType::F32 && self.space.is_dense(view);
         if is_direct && (in_strip || varies != Varies::ByElement) {
             self.strip_of_values(Operation::Write(access), &[value], Varies::ByElement);
             return;

@@ -71,9 +71,14 @@ struct Plan {
     schedule: Schedule,
 }
 
-pub(crate) fn prepare(body: &Loop, outputs: &[BlobType], call: &Call) -> Result<Kernel> {
+pub(crate) fn prepare(
+    body: &Loop,
+    outputs: &[BlobType],
+    call: &Call,
+    threads: usize,
+) -> Result<Kernel> {
     let accesses = accesses(body, outputs, call)?;
-    let space = Space::new(body, call.batch);
+    let space = Space::new(body, call.batch, threads);
     let flow = Dataflow::new(body, &accesses, &space);
     let schedule = Schedule::new(&flow, &accesses, &space, call.batch);
     let scratch = schedule.scratch_bytes().div_ceil(size_of::<f32>());

@@ -3,7 +3,10 @@
 
 use std::collections::HashMap;
 
-use purine_core::expr::{Binary, Unary};
+use purine_core::{
+    DType,
+    expr::{Binary, Unary},
+};
 
 use super::{
     Access,
@@ -81,7 +84,7 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new(flow: &Dataflow, accesses: &[Access], space: &Space, batch: usize) -> Self {
         let values = &flow.values;
-        let mut steps = steps(values, &order(values, accesses));
+        let mut steps = steps(values, accesses, &order(values, accesses));
         let lasting = save_what_is_read(values, &mut steps);
         let column_steps =
             steps.iter().take_while(|step| step.varies(values) == Varies::ByColumn).count();
@@ -110,7 +113,7 @@ impl Schedule {
         let numbers = flow.totals.iter().map(|total| if total.by_column { width } else { 1 });
         let piece_bytes = (numbers.sum::<usize>() * size_of::<f64>()).next_multiple_of(LINE);
         let size = space.axes.iter().map(|size| size.at(batch)).fold(cost, usize::saturating_mul);
-        let grains = (size / crate::parallel::GRAIN).min(space::MAX_PIECES);
+        let grains = (size / crate::parallel::GRAIN).min(space.most_pieces);
         let most_pieces = if grains > 1 { grains } else { 0 };
         let elements = space.axes.iter().map(|size| size.at(batch)).fold(1, usize::saturating_mul);
         let traffic = Traffic::new(values, accesses, &borrowed, elements);
@@ -157,7 +160,7 @@ impl Draft {
 /// How the values that lie in blobs travel to and from memory.
 #[derive(Default)]
 struct Traffic {
-    fetched: Vec<u32>,
+    fetched: Vec<Operand>,
     bypassing: Vec<u32>,
 }
 
@@ -168,14 +171,18 @@ impl Traffic {
         borrowed: &[(ValueId, usize)],
         elements: usize,
     ) -> Self {
-        let bytes = elements.saturating_mul(borrowed.len() * size_of::<f32>());
+        let sizes = borrowed.iter().map(|&(_, access)| accesses[access].dtype.size());
+        let bytes = elements.saturating_mul(sizes.sum());
         let mut traffic = Self::default();
         for &(value, access) in borrowed.iter().filter(|_| bytes >= FETCHED_FROM) {
             // An output that overwrites an input is in the cache already.
             let is_read = accesses.iter().any(|input| input.overwritten_by == Some(access));
             let is_written = matches!(values[value].operation, Operation::Write(_));
-            if !is_written || !is_read && bytes < BYPASSING_FROM {
-                traffic.fetched.push(value as u32);
+            // A vector of `bf16` is less than a cache line, and so cannot bypass.
+            let is_half = accesses[access].dtype == DType::BF16;
+            if !is_written || !is_read && (is_half || bytes < BYPASSING_FROM) {
+                let walk = if is_half { Walk::HalfTile } else { Walk::Tile };
+                traffic.fetched.push(Operand { value: value as u32, walk });
             } else if !is_read {
                 traffic.bypassing.push(value as u32);
             }
@@ -262,7 +269,7 @@ fn order(values: &[Value], accesses: &[Access]) -> Vec<ValueId> {
 }
 
 /// Every value of a strip is saved as yet, and every operand is as long as a tile.
-fn steps(values: &[Value], order: &[ValueId]) -> Vec<Draft> {
+fn steps(values: &[Value], accesses: &[Access], order: &[ValueId]) -> Vec<Draft> {
     let joins = |&a: &ValueId, &b: &ValueId| {
         values[a].in_strip && values[b].in_strip && values[a].varies == values[b].varies
     };
@@ -271,7 +278,8 @@ fn steps(values: &[Value], order: &[ValueId]) -> Vec<Draft> {
         if !in_strip {
             return Step::Single(run[0]);
         }
-        let mut assembler = Assembler { values, varies, held: None, instructions: Vec::new() };
+        let mut assembler =
+            Assembler { values, accesses, varies, held: None, instructions: Vec::new() };
         run.iter().for_each(|&id| assembler.compute(id));
         let instructions = assembler.instructions;
         let by_rows =
@@ -284,6 +292,7 @@ fn steps(values: &[Value], order: &[ValueId]) -> Vec<Draft> {
 /// Writes the instructions of one step.
 struct Assembler<'a> {
     values: &'a [Value],
+    accesses: &'a [Access],
     varies: Varies,
     /// What the accumulator holds.
     held: Option<ValueId>,
@@ -295,7 +304,9 @@ const UNUSED: Operand = Operand { value: u32::MAX, walk: Walk::Uniform };
 
 impl Assembler<'_> {
     fn operand(&self, id: ValueId) -> Operand {
+        let in_bf16 = matches!(self.values[id].operation, Operation::Input(access) | Operation::Write(access) if self.accesses[access].dtype == DType::BF16);
         let walk = match self.values[id].varies {
+            _ if in_bf16 => Walk::HalfTile,
             _ if matches!(self.values[id].operation, Operation::AddToPartial(_)) => Walk::Period,
             own if own == self.varies => Walk::Tile,
             Varies::ByColumn => Walk::Period,
@@ -325,6 +336,8 @@ impl Assembler<'_> {
         match (&self.values[id].operation, &self.values[id].arguments[..]) {
             (Operation::Write(_), &[x]) => return self.apply(x, Code::Save, &[id]),
             (Operation::AddToPartial(_), &[x]) => return self.apply(x, Code::AddTo, &[id]),
+            (Operation::Widen, &[x]) => self.emit(Code::Load, &[x]),
+            (Operation::Round, &[x]) => self.apply(x, Code::Round, &[]),
             (&Operation::Unary(function), &[x]) => {
                 self.apply(x, unary_code(function).expect("strips compute it"), &[])
             }

@@ -1,5 +1,5 @@
-//! Cuts a loop's indices into tiles, and shares the tiles out as tasks. Only the sizes decide, so no
-//! result depends on the number of threads.
+//! Cuts a loop's indices into tiles, and shares the tiles out as tasks. Up to 16 threads,
+//! only the sizes decide, so results do not depend on the number of threads.
 //!
 //! A tile is some whole rows, or a block of a long one. The tiles whose values go into the same
 //! totals form a *cell*. Where cells are few, each is summed in *pieces*.
@@ -12,8 +12,8 @@ use smallvec::SmallVec;
 use super::strip::MAX_STRIP;
 use crate::parallel::{GRAIN, portion};
 
-/// The most pieces of all cells together.
-pub(super) const MAX_PIECES: usize = 32;
+/// The most pieces of all cells together, unless the threads need more.
+const MAX_PIECES: usize = 32;
 /// The fewest rows in a piece of totals by column, which must pay for combining them.
 const PIECE_ROWS: usize = 16;
 /// The rows of a tile that is transposed: two cache lines of each row of its source.
@@ -55,12 +55,14 @@ pub(super) struct Space {
     pub whole_row: Option<usize>,
     /// The length of the rows in the largest batch.
     pub longest_row: usize,
+    /// The most pieces of all cells together.
+    pub most_pieces: usize,
     has_totals: bool,
     has_column_totals: bool,
 }
 
 impl Space {
-    pub fn new(body: &Loop, batch: usize) -> Self {
+    pub fn new(body: &Loop, batch: usize, threads: usize) -> Self {
         let last = body.axes.len() - 1;
         let size = |axis: usize| body.axes[axis].at(batch);
         let reduced = body.totals().next();
@@ -104,6 +106,7 @@ impl Space {
             form,
             whole_row: is_whole.then(|| size(last)),
             longest_row: size(last),
+            most_pieces: MAX_PIECES.max(2 * threads),
             has_totals: reduced.is_some(),
             has_column_totals: body.stores.iter().any(by_column),
         }
@@ -144,7 +147,7 @@ impl Space {
         let grains = sizes.iter().product::<usize>().saturating_mul(cost) / GRAIN;
         let mut pieces = tiles.min(grains);
         if self.has_totals && pieces > 1 {
-            pieces = pieces.min(grains.min(MAX_PIECES) / cells);
+            pieces = pieces.min(grains.min(self.most_pieces) / cells);
         }
         if self.has_column_totals {
             pieces = pieces.min(count(&self.walked) * rows / PIECE_ROWS);

@@ -10,6 +10,7 @@ use std::{
     slice::{from_raw_parts, from_raw_parts_mut},
 };
 
+use half::bf16;
 use purine_core::expr::Unary;
 
 use super::known::Known;
@@ -78,6 +79,8 @@ pub(super) enum Code {
     Abs,
     Sqrt,
     Flush,
+    /// The nearest number that `bf16` has.
+    Round,
     Exp,
     Log,
     Tanh,
@@ -99,6 +102,8 @@ impl Code {
 pub(super) enum Walk {
     /// Through a tile.
     Tile,
+    /// Through a tile of `bf16`. Only moves walk so, and what is saved has been rounded.
+    HalfTile,
     /// Round and round a period of columns.
     Period,
     /// Not at all: it is one strip long.
@@ -162,13 +167,13 @@ pub(super) struct Routine {
     first: Option<Operand>,
     bundles: Vec<Bundle>,
     /// The values that lie in blobs and are fetched ahead of their use.
-    streams: Vec<u32>,
+    streams: Vec<Operand>,
     known: Option<Known>,
 }
 
 impl Routine {
     /// What is saved to the `bypassing` values goes past the caches.
-    pub fn new(instructions: &[Instruction], streams: Vec<u32>, bypassing: &[u32]) -> Self {
+    pub fn new(instructions: &[Instruction], streams: Vec<Operand>, bypassing: &[u32]) -> Self {
         let known = Known::find(instructions, bypassing);
         let mut routine = Self { first: None, bundles: Vec::new(), streams, known };
         for (index, &instruction @ Instruction { code, x, .. }) in instructions.iter().enumerate() {
@@ -221,9 +226,9 @@ impl Routine {
         len: usize,
         period: usize,
     ) {
-        let mut offsets = [0; 5];
+        let mut offsets = [0; 6];
         for row in 0..rows {
-            offsets[Walk::Row as usize] = row;
+            offsets[Walk::Row as usize] = row * size_of::<f32>();
             let [done, mut phase] = match &self.known {
                 // SAFETY: the caller's promise.
                 Some(known) if row == 0 => unsafe { known.run::<V>(addresses, len, period) },
@@ -233,8 +238,9 @@ impl Routine {
             let end = (row + 1) * len;
             macro_rules! strip {
                 ($vectors:expr) => {{
-                    offsets[Walk::Tile as usize] = at;
-                    offsets[Walk::Period as usize] = phase;
+                    offsets[Walk::Tile as usize] = at * size_of::<f32>();
+                    offsets[Walk::HalfTile as usize] = at * size_of::<bf16>();
+                    offsets[Walk::Period as usize] = phase * size_of::<f32>();
                     let strip = Strip { addresses, offsets: &offsets, left: end - at };
                     // SAFETY: the caller's promise, and no strip goes past the end of its run.
                     unsafe { strip.run::<V, { $vectors }>(self) };
@@ -260,8 +266,8 @@ impl Routine {
 
 struct Strip<'a> {
     addresses: &'a [*mut u8],
-    /// For each walk, how far it has come.
-    offsets: &'a [usize; 5],
+    /// For each walk, how many bytes it has come.
+    offsets: &'a [usize; 6],
     /// The elements from here to the end of the run.
     left: usize,
 }
@@ -272,7 +278,7 @@ impl Strip<'_> {
     unsafe fn address(&self, operand: Operand) -> *mut f32 {
         // SAFETY: each operand has an address.
         let start = unsafe { *self.addresses.get_unchecked(operand.value as usize) };
-        start.cast::<f32>().wrapping_add(self.offsets[operand.walk as usize])
+        start.wrapping_add(self.offsets[operand.walk as usize]).cast()
     }
 
     #[inline(always)]
@@ -297,15 +303,28 @@ impl Strip<'_> {
         }
     }
 
+    /// One vector's elements of an operand of `bf16`.
+    #[inline(always)]
+    fn halves<V: Vector, const N: usize>(&self, start: *mut f32, vector: usize) -> *mut [bf16] {
+        let lanes = if N == 1 { self.left.min(V::LANES) } else { V::LANES };
+        std::ptr::slice_from_raw_parts_mut(
+            start.cast::<bf16>().wrapping_add(vector * V::LANES),
+            lanes,
+        )
+    }
+
     #[inline(always)]
     unsafe fn run<V: Vector, const N: usize>(&self, routine: &Routine) {
         let mut accumulator = [V::zero(); N];
         // SAFETY: the caller's promise.
         unsafe {
-            for &value in &routine.streams {
-                let ahead = self.address(Operand { value, walk: Walk::Tile }).wrapping_add(LEAD);
-                for line in 0..N * V::LANES / LINE_FLOATS {
-                    prefetch(ahead.wrapping_add(line * LINE_FLOATS));
+            for &operand in &routine.streams {
+                let ahead = self.address(operand).wrapping_add(LEAD);
+                let lines = N * V::LANES / LINE_FLOATS;
+                let fetch = |line: usize| prefetch(ahead.wrapping_add(line * LINE_FLOATS));
+                (0..lines / 2).for_each(fetch);
+                if operand.walk == Walk::Tile {
+                    (lines / 2..lines).for_each(fetch);
                 }
             }
             if let Some(first) = routine.first {
@@ -319,7 +338,12 @@ impl Strip<'_> {
                 let [save, add_to, load] = &bundle.moves;
                 if let Some(operand) = *save {
                     let to = self.address(operand);
-                    if N > 1 && bundle.bypasses && to.addr().is_multiple_of(LINE_FLOATS * 4) {
+                    if operand.walk == Walk::HalfTile {
+                        for i in 0..N {
+                            accumulator[i].store_bf16(&mut *self.halves::<V, N>(to, i));
+                        }
+                    } else if N > 1 && bundle.bypasses && to.addr().is_multiple_of(LINE_FLOATS * 4)
+                    {
                         for i in 0..N {
                             accumulator[i].stream(to.add(i * V::LANES));
                         }
@@ -348,8 +372,14 @@ impl Strip<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             let from = self.address(operand);
-            for i in 0..N {
-                loaded[i] = self.read::<V, N>(from, i);
+            if operand.walk == Walk::HalfTile {
+                for i in 0..N {
+                    loaded[i] = V::load_bf16(&*self.halves::<V, N>(from, i));
+                }
+            } else {
+                for i in 0..N {
+                    loaded[i] = self.read::<V, N>(from, i);
+                }
             }
         }
         loaded
@@ -441,6 +471,7 @@ impl Strip<'_> {
             code!(Abs, |a| a.abs());
             code!(Sqrt, |a| a.sqrt());
             code!(Flush, |a| a.dropped(V::splat(Unary::TINY as f32).greater(a.abs())));
+            code!(Round, |a| a.rounded());
             long_code!(Exp, |a| math::exp(a));
             long_code!(Log, |a| math::ln(a));
             long_code!(Tanh, |a| math::tanh(a));

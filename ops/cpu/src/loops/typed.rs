@@ -4,7 +4,7 @@
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use bytemuck::Pod;
-use half::{bf16, f16};
+use half::f16;
 use purine_core::{
     DType,
     expr::{Binary, Number, Scalar, Unary},
@@ -191,7 +191,6 @@ pub(super) fn cast(cpu: &Cpu, dtype: DType, x: Numbers, out: &mut [u8]) {
     match (x.number, dtype) {
         (Number::F32, DType::F64) => map(cpu, x, out, |x: f32| f64::from(x)),
         (Number::F32, DType::U8) => map(cpu, x, out, |x: f32| f32::from(to_byte(x))),
-        (Number::F32, DType::BF16) => map(cpu, x, out, |x: f32| bf16::from_f32(x).to_f32()),
         (Number::F32, DType::F16) => map_singly(x, out, |x: f32| f16::from_f32(x).to_f32()),
         (Number::F64, DType::F32) => map(cpu, x, out, |x: f64| x as f32),
         (Number::I64, DType::F32) => map_singly(x, out, |x: i64| x as f32),

@@ -1,5 +1,6 @@
 //! Recurrent layers. Sequences are independent, so each task takes some of them through all their
-//! steps and never waits for another. The weight is packed once for all tasks and steps.
+//! steps and never waits for another. Threads that are left over share each step's product. The weight
+//! is packed once for all tasks and steps.
 
 mod cells;
 
@@ -9,25 +10,27 @@ use purine_core::{Result, primitive::Recurrence};
 
 use crate::{
     Cpu, Finish, Io, Kernel,
-    gemm::{Axis, Block, ROWS, Right},
+    gemm::{Axis, Product, ROWS, Right, packed_len},
     parallel::{Disjoint, portion},
-    simd::MAX_LANES,
-    workspace,
 };
 
 pub(crate) fn prepare(recurrence: Recurrence) -> Result<Kernel> {
-    let padded = |width: usize| width.next_multiple_of(MAX_LANES);
-    let packed = padded(recurrence.gate_width()) * padded(recurrence.hidden);
     let pass = if recurrence.is_gradient { backward } else { forward };
-    Kernel::with_scratch(packed, move |io| pass(recurrence, io))
+    Kernel::with_scratch(packed_len::<f32>(weight_sizes(recurrence)), move |io| {
+        pass(recurrence, io)
+    })
+}
+
+/// The depth and the columns of a pass's product.
+fn weight_sizes(recurrence: Recurrence) -> [usize; 2] {
+    let [hidden, gates] = [recurrence.hidden, recurrence.gate_width()];
+    if recurrence.is_gradient { [gates, hidden] } else { [hidden, gates] }
 }
 
 /// The recurrent weight, as the right factor of each step's product.
 struct Weight<'a> {
     packed: &'a [f32],
-    /// The offsets of a row's elements in the left factor.
-    depth: Vec<usize>,
-    columns: usize,
+    sizes: [usize; 2],
 }
 
 /// Rows of a matrix: where the first starts, and the distance between them.
@@ -38,11 +41,16 @@ struct Rows {
 }
 
 impl<'a> Weight<'a> {
-    fn pack(io: &mut Io<'a>, order: Right, [depth, columns]: [usize; 2]) -> Self {
-        let rows: Vec<usize> = (0..depth).map(|row| row * columns).collect();
+    fn pack(io: &mut Io<'a>, recurrence: Recurrence) -> Self {
+        let sizes = weight_sizes(recurrence);
+        let right: Right<f32> = if recurrence.is_gradient {
+            Right::Rows(io.input(0), Axis::even(0, sizes[0], recurrence.hidden))
+        } else {
+            Right::Columns(io.input(0), recurrence.hidden)
+        };
         let packed = io.scratch();
-        order.pack(io.cpu, io.input(0), 0..depth, &rows, 0..columns, packed);
-        Self { packed, depth: (0..depth).collect(), columns }
+        right.pack_all(io.cpu, sizes, packed);
+        Self { packed, sizes }
     }
 
     /// Multiplies `count` rows of `left` by the weight, into rows of `out`.
@@ -55,24 +63,16 @@ impl<'a> Weight<'a> {
         finish: Finish,
     ) {
         let axis = |rows: Rows| Axis::even(rows.start, count, rows.stride);
-        assert!(axis(left_rows).last() + self.depth.len() <= left.len());
-        assert!(axis(out_rows).last() + self.columns <= out.len());
-        workspace::with([], [count, count], |[], [left_offsets, out_offsets]| {
-            let block = Block {
-                left: left.as_ptr(),
-                rows: axis(left_rows).list(0..count, left_offsets),
-                depth: &self.depth,
-                right: self.packed,
-                right_stride: None,
-                columns: self.columns,
-                out: out.as_mut_ptr(),
-                out_rows: axis(out_rows).list(0..count, out_offsets),
-                finish,
-                ahead: Default::default(),
-            };
-            // SAFETY: both matrices were checked above, and the output is borrowed mutably.
-            unsafe { block.multiply(cpu) };
-        });
+        let product = Product {
+            left,
+            rows: axis(left_rows),
+            depth: Axis::even(0, self.sizes[0], 1),
+            right: Right::Packed(self.packed),
+            columns: self.sizes[1],
+            out_rows: axis(out_rows),
+            finish,
+        };
+        product.run(cpu, out);
     }
 }
 
@@ -107,10 +107,10 @@ fn row_mut(all: &mut [f32], index: usize, width: usize) -> &mut [f32] {
 }
 
 fn forward(recurrence: Recurrence, io: &mut Io) {
-    let Recurrence { cell, length, hidden, .. } = recurrence;
+    let Recurrence { cell, length, .. } = recurrence;
     let term_width = recurrence.term_width();
     let state_width = recurrence.state_width();
-    let weight = Weight::pack(io, Right::Columns(hidden), [hidden, recurrence.gate_width()]);
+    let weight = Weight::pack(io, recurrence);
     let [initial, mask, terms] = [1, 2, 3].map(|input| io.input::<f32>(input));
     let outputs = [io.output(0), io.output(1)];
     let cpu = io.cpu;
@@ -146,12 +146,10 @@ fn forward(recurrence: Recurrence, io: &mut Io) {
 }
 
 fn backward(recurrence: Recurrence, io: &mut Io) {
-    let Recurrence { cell, length, hidden, .. } = recurrence;
-    let gate_width = recurrence.gate_width();
+    let Recurrence { cell, length, .. } = recurrence;
     let term_width = recurrence.term_width();
     let state_width = recurrence.state_width();
-    let order = Right::Rows(Axis::even(0, gate_width, hidden));
-    let weight = Weight::pack(io, order, [gate_width, hidden]);
+    let weight = Weight::pack(io, recurrence);
     let [initial, mask, states, activations, state_grads] =
         [1, 2, 3, 4, 5].map(|input| io.input::<f32>(input));
     let outputs = [io.output(0), io.output(1)];

@@ -5,7 +5,12 @@
 //! the outermost function has the instruction set enabled. The vector types are sound only because
 //! that macro alone names them.
 
-use std::ops::{Add, Div, Mul, Sub};
+use std::{
+    array::from_fn,
+    ops::{Add, Div, Mul, Sub},
+};
+
+use half::bf16;
 
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
@@ -93,6 +98,49 @@ pub(crate) trait Vector:
     #[inline(always)]
     fn to_bytes(self) -> [u8; MAX_LANES] {
         self.lanes().map(|lane| lane as u8)
+    }
+
+    /// Applies a function to the bits of each lane.
+    #[inline(always)]
+    fn map_bits(self, change: impl Fn(usize, u32) -> u32) -> Self {
+        let mut lanes = self.lanes();
+        for (index, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
+            *lane = f32::from_bits(change(index, lane.to_bits()));
+        }
+        Self::load(&lanes)
+    }
+
+    /// The nearest numbers that `bf16` has.
+    #[inline(always)]
+    fn rounded(self) -> Self {
+        self.map_bits(|_, bits| u32::from(bf16::from_f32(f32::from_bits(bits)).to_bits()) << 16)
+    }
+
+    /// A *pair* in each lane: two `bf16` in the bits of one `f32`. Both must have been rounded.
+    #[inline(always)]
+    fn paired(self, second: Self) -> Self {
+        let seconds = second.lanes();
+        self.map_bits(|lane, first| first >> 16 | seconds[lane].to_bits())
+    }
+
+    /// The first and the second number of each pair.
+    #[inline(always)]
+    fn unpaired(self) -> [Self; 2] {
+        [self.map_bits(|_, pair| pair << 16), self.map_bits(|_, pair| pair & 0xffff_0000)]
+    }
+
+    /// As [`load`](Self::load).
+    #[inline(always)]
+    fn load_bf16(from: &[bf16]) -> Self {
+        Self::zero().map_bits(|lane, _| from.get(lane).map_or(0, |x| u32::from(x.to_bits()) << 16))
+    }
+
+    /// As [`store`](Self::store). The lanes must have been rounded.
+    #[inline(always)]
+    fn store_bf16(self, to: &mut [bf16]) {
+        for (to, lane) in to.iter_mut().zip(&self.lanes()[..Self::LANES]) {
+            *to = bf16::from_bits((lane.to_bits() >> 16) as u16);
+        }
     }
 
     /// Transposes a square whose rows are the given strides apart.
@@ -184,7 +232,7 @@ pub(crate) trait Vector:
     #[inline(always)]
     fn lowered(self, half: usize) -> Self {
         let lanes = self.lanes();
-        Self::load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| lanes[lane ^ half]))
+        Self::load(&from_fn::<_, MAX_LANES, _>(|lane| lanes[lane ^ half]))
     }
 
     /// Raises lanes to `floor`. NaN stays NaN, so that a diverging run is noticed.
@@ -216,7 +264,7 @@ pub(crate) fn finish_streaming() {
 
 /// Asks for the cache line at any address, valid or not, in the second-level cache.
 #[inline(always)]
-pub(crate) fn prefetch(at: *const f32) {
+pub(crate) fn prefetch<T>(at: *const T) {
     // SAFETY: a prefetch is only a hint, and cannot fault.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -2,7 +2,22 @@
 
 use std::arch::x86_64::*;
 
+use half::bf16;
+
 use super::{MAX_LANES, Vector, operators, present};
+
+/// The bits of an `f32` that a `bf16` keeps.
+const HIGH_HALF: i32 = -1 << 16;
+/// Just under half of its last place. Adding that and the last bit rounds ties to even.
+const BELOW_HALF: i32 = 0x7fff;
+/// The bit that keeps a NaN from becoming infinity when its low half is cut off.
+const QUIET: i32 = 1 << 22;
+
+/// A short slice, with zeros after it. AVX2 has no masks for 16-bit lanes.
+#[cold]
+fn padded(from: &[bf16]) -> [bf16; 8] {
+    std::array::from_fn(|lane| from.get(lane).copied().unwrap_or_default())
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
@@ -147,6 +162,52 @@ impl Vector for Avx2 {
         bytemuck::cast(present!(_mm_packus_epi16(shorts, shorts)))
     }
 
+    #[inline(always)]
+    fn rounded(self) -> Self {
+        Self(present!({
+            let bits = _mm256_castps_si256(self.0);
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let raised =
+                _mm256_add_epi32(_mm256_add_epi32(bits, is_odd), _mm256_set1_epi32(BELOW_HALF));
+            let quiet = _mm256_or_ps(self.0, _mm256_castsi256_ps(_mm256_set1_epi32(QUIET)));
+            let is_nan = _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0);
+            let chosen = _mm256_blendv_ps(_mm256_castsi256_ps(raised), quiet, is_nan);
+            _mm256_and_ps(chosen, _mm256_castsi256_ps(_mm256_set1_epi32(HIGH_HALF)))
+        }))
+    }
+
+    #[inline(always)]
+    fn paired(self, second: Self) -> Self {
+        let first = present!(_mm256_srli_epi32::<16>(_mm256_castps_si256(self.0)));
+        Self(present!(_mm256_or_ps(_mm256_castsi256_ps(first), second.0)))
+    }
+
+    #[inline(always)]
+    fn unpaired(self) -> [Self; 2] {
+        let bits = present!(_mm256_castps_si256(self.0));
+        let first = present!(_mm256_slli_epi32::<16>(bits));
+        let second = present!(_mm256_and_si256(bits, _mm256_set1_epi32(HIGH_HALF)));
+        [Self(bytemuck::cast(first)), Self(bytemuck::cast(second))]
+    }
+
+    #[inline(always)]
+    fn load_bf16(from: &[bf16]) -> Self {
+        let numbers = from.first_chunk().copied().unwrap_or_else(|| padded(from));
+        let wide = present!(_mm256_cvtepu16_epi32(bytemuck::cast::<[bf16; 8], _>(numbers)));
+        Self(present!(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))))
+    }
+
+    #[inline(always)]
+    fn store_bf16(self, to: &mut [bf16]) {
+        let bits = present!(_mm256_srli_epi32::<16>(_mm256_castps_si256(self.0)));
+        let [low, high]: [__m128i; 2] = bytemuck::cast(bits);
+        let numbers: [bf16; 8] = bytemuck::cast(present!(_mm_packus_epi32(low, high)));
+        match to.first_chunk_mut() {
+            Some(whole) => *whole = numbers,
+            None => to.copy_from_slice(&numbers[..to.len()]),
+        }
+    }
+
     /// Each register is loaded with half of row `i` and half of row `i + 4`, which leaves only
     /// four-by-four transposes within its halves.
     #[inline(always)]
@@ -176,9 +237,29 @@ impl Vector for Avx2 {
 pub(crate) struct Avx512(__m512);
 
 impl Avx512 {
-    #[target_feature(enable = "avx512f,avx2,fma")]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx2,fma")]
     pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
         body()
+    }
+
+    #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512vl,avx2,fma")]
+    pub fn enabled_with_bf16<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    /// `sum` plus the dot product of the two pairs in each lane. Denormal numbers count as zero.
+    ///
+    /// # Safety
+    /// The processor must have AVX512-BF16.
+    #[inline(always)]
+    pub unsafe fn dot_pairs(self, other: Self, sum: Self) -> Self {
+        use std::mem::transmute;
+        // SAFETY: the caller's promise, and any bits are a vector of `bf16`.
+        unsafe {
+            let left = transmute::<__m512, __m512bh>(self.0);
+            let right = transmute::<__m512, __m512bh>(other.0);
+            Self(_mm512_dpbf16_ps(sum.0, left, right))
+        }
     }
 
     /// Selects the first `len` lanes.
@@ -290,6 +371,50 @@ impl Vector for Avx512 {
     #[inline(always)]
     fn to_bytes(self) -> [u8; MAX_LANES] {
         bytemuck::cast(present!(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(self.0))))
+    }
+
+    // The instruction for this would flush denormal numbers, and not every processor has it.
+    #[inline(always)]
+    fn rounded(self) -> Self {
+        Self(present!({
+            let bits = _mm512_castps_si512(self.0);
+            let is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(1 << 16));
+            let raised = _mm512_add_epi32(bits, _mm512_set1_epi32(BELOW_HALF));
+            let raised = _mm512_mask_add_epi32(raised, is_odd, raised, _mm512_set1_epi32(1));
+            let is_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, self.0);
+            let chosen = _mm512_mask_or_epi32(raised, is_nan, bits, _mm512_set1_epi32(QUIET));
+            _mm512_castsi512_ps(_mm512_and_si512(chosen, _mm512_set1_epi32(HIGH_HALF)))
+        }))
+    }
+
+    #[inline(always)]
+    fn paired(self, second: Self) -> Self {
+        let first = present!(_mm512_srli_epi32::<16>(_mm512_castps_si512(self.0)));
+        Self(present!(_mm512_castsi512_ps(_mm512_or_si512(first, _mm512_castps_si512(second.0)))))
+    }
+
+    #[inline(always)]
+    fn unpaired(self) -> [Self; 2] {
+        let bits = present!(_mm512_castps_si512(self.0));
+        let first = present!(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits)));
+        let second = present!(_mm512_and_si512(bits, _mm512_set1_epi32(HIGH_HALF)));
+        [Self(first), Self(present!(_mm512_castsi512_ps(second)))]
+    }
+
+    #[inline(always)]
+    fn load_bf16(from: &[bf16]) -> Self {
+        // SAFETY: lanes past the slice are masked off, and are not touched.
+        let numbers =
+            unsafe { _mm256_maskz_loadu_epi16(Self::first(from.len()), from.as_ptr().cast()) };
+        Self(present!(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(numbers)))))
+    }
+
+    #[inline(always)]
+    fn store_bf16(self, to: &mut [bf16]) {
+        let bits = present!(_mm512_srli_epi32::<16>(_mm512_castps_si512(self.0)));
+        let numbers = present!(_mm512_cvtepi32_epi16(bits));
+        // SAFETY: lanes past the slice are masked off, and are not touched.
+        unsafe { _mm256_mask_storeu_epi16(to.as_mut_ptr().cast(), Self::first(to.len()), numbers) }
     }
 
     #[inline(always)]

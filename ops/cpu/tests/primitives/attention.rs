@@ -8,7 +8,7 @@ use purine_core::{
     random,
 };
 
-use crate::harness::{Blob, Case, assert_close, random_floats};
+use crate::harness::{Blob, Case, assert_close, random_floats, random_floats_of};
 
 /// Values, and how they are viewed.
 struct Operand {
@@ -18,14 +18,14 @@ struct Operand {
 
 impl Operand {
     /// It moves along the axes in `order`, from the outermost, with a gap after the innermost.
-    fn new(rng: &mut Rng, sizes: [usize; 4], order: &[usize]) -> Self {
+    fn new(rng: &mut Rng, dtype: DType, sizes: [usize; 4], order: &[usize]) -> Self {
         let mut view = View { offset: rng.usize(..3), ..View::repeated(4) };
         let mut stride = 1;
         for (depth, &axis) in order.iter().rev().enumerate() {
             view.strides[axis] = Extent::fixed(stride);
             stride = stride * sizes[axis] + if depth == 0 { rng.usize(..2) } else { 0 };
         }
-        Self { values: random_floats(rng, view.reach(&sizes, 1)), view }
+        Self { values: random_floats_of(dtype, rng, view.reach(&sizes, 1)), view }
     }
 
     fn at(&self, index: [usize; 4]) -> f64 {
@@ -95,7 +95,25 @@ fn naive(
     [output, logarithms, dq, dk, dv]
 }
 
-fn check(seed: u64, [samples, key_heads, group, queries, keys, width, value_width]: [usize; 7]) {
+/// Makes a mask zero for some keys and hides all from a later one on, as padding and causality do.
+fn make_triangular(rng: &mut Rng, mask: &mut Operand, [queries, keys]: [usize; 2]) {
+    let hiding = rng.choice([f32::NEG_INFINITY, f32::MIN]).unwrap();
+    let blur = rng.choice([0, 9]).unwrap();
+    let step = mask.view.strides[2].at(1);
+    for query in 0..queries {
+        let row = &mut mask.values[mask.view.offset + query * step..][..keys];
+        let seen = keys.min(query + 1 + rng.usize(..3));
+        row[..seen].copy_from_slice(&random_floats(rng, seen));
+        row[..seen.saturating_sub(blur)].fill(0.0);
+        row[seen..].fill(hiding);
+    }
+}
+
+fn check(
+    seed: u64,
+    dtype: DType,
+    [samples, key_heads, group, queries, keys, width, value_width]: [usize; 7],
+) {
     let mut rng = Rng::with_seed(seed);
     let heads = key_heads * group;
     let shapes = [
@@ -106,16 +124,20 @@ fn check(seed: u64, [samples, key_heads, group, queries, keys, width, value_widt
     ];
     let operands = shapes.map(|[heads, tokens, width]| {
         let order = rng.choice([[0, 1, 2, 3], [0, 2, 1, 3], [2, 0, 1, 3]]).unwrap();
-        Operand::new(&mut rng, [samples, heads, tokens, width], &order)
+        Operand::new(&mut rng, dtype, [samples, heads, tokens, width], &order)
     });
     let mask = rng.bool().then(|| {
-        let orders: [&[usize]; 5] = [&[0, 1, 2, 3], &[2, 3], &[3, 2], &[0, 3], &[1, 2]];
+        let orders: [&[usize]; 7] =
+            [&[0, 1, 2, 3], &[2, 3], &[2, 3], &[2, 3], &[3, 2], &[0, 3], &[1, 2]];
         let order = rng.choice(orders).unwrap();
-        let mut mask = Operand::new(&mut rng, [samples, heads, queries, keys], order);
+        let mut mask = Operand::new(&mut rng, DType::F32, [samples, heads, queries, keys], order);
         mask.values
             .iter_mut()
             .filter(|value| **value < -0.3)
             .for_each(|value| *value = f32::NEG_INFINITY);
+        if order == [2, 3] && samples > 0 {
+            make_triangular(&mut rng, &mut mask, [queries, keys]);
+        }
         mask
     });
     let dropout = rng.choice([0.0, 0.25]).unwrap();
@@ -140,12 +162,15 @@ fn check(seed: u64, [samples, key_heads, group, queries, keys, width, value_widt
     let label = format!("seed {seed}");
     let run = |sizes: &Attention, further: &[Blob], expected: &[Vec<f64>]| {
         let mut inputs: Vec<Blob> =
-            operands[..3].iter().map(|operand| Blob::floats(&operand.values)).collect();
+            operands[..3].iter().map(|operand| Blob::rounded(dtype, &operand.values)).collect();
         inputs.extend_from_slice(further);
         inputs.extend(mask.as_ref().map(|mask| Blob::floats(&mask.values)));
         inputs.extend((dropout > 0.0).then(|| Blob::integers(&random_keys)));
-        let outputs =
-            expected.iter().map(|values| Blob::garbage(DType::F32, values.len())).collect();
+        let is_normaliser = |index: usize| sizes.grad.is_none() && index == 1;
+        let output = |(index, values): (usize, &Vec<f64>)| {
+            Blob::garbage(if is_normaliser(index) { DType::F32 } else { dtype }, values.len())
+        };
+        let outputs = expected.iter().enumerate().map(output).collect();
         let work = Work::Attention(Box::new(sizes.clone()));
         let case = Case {
             samples: 0..samples,
@@ -154,24 +179,26 @@ fn check(seed: u64, [samples, key_heads, group, queries, keys, width, value_widt
         };
         let mut results = case.run_everywhere(&label);
         for (got, expected) in results.iter().flat_map(|results| results.iter().zip(expected)) {
-            assert_close(got, expected, 3e-5, &label);
+            // The weights and their gradients are rounded too, and a gradient adds up hundreds of them.
+            assert_close(got, expected, if got.dtype == DType::F32 { 3e-5 } else { 4e-2 }, &label);
         }
         results.swap_remove(0)
     };
     let mut further = run(&sizes, &[], &expected[..2]);
-    further.push(Blob::floats(&operands[3].values));
+    further.push(Blob::rounded(dtype, &operands[3].values));
     sizes.grad = Some(operands[3].view.clone());
     run(&sizes, &further, &expected[2..]);
 }
 
 #[test]
 fn short_attention_agrees_with_plain_loops() {
-    for seed in 0..80 {
+    for seed in 0..120 {
         let mut rng = Rng::with_seed(!seed);
         let [queries, keys] = [(); 2].map(|()| rng.choice([1, 2, 7, 32, 51, 101]).unwrap());
         let [width, value_width] = [(); 2].map(|()| rng.choice([1, 5, 16, 21]).unwrap());
         check(
             seed,
+            if seed < 80 { DType::F32 } else { DType::BF16 },
             [rng.usize(..3), rng.usize(1..3), rng.usize(1..3), queries, keys, width, value_width],
         );
     }
@@ -180,7 +207,44 @@ fn short_attention_agrees_with_plain_loops() {
 #[test]
 fn long_attention_that_is_summed_in_parts_agrees_with_plain_loops() {
     for seed in 0..2 {
-        check(seed, [1, 1, 3, 200, 230, 8, 9]);
-        check(seed + 2, [2, 1, 1, 530, 300, 4, 8]);
+        check(seed, DType::F32, [1, 1, 3, 200, 230, 8, 9]);
+        check(seed + 2, DType::F32, [2, 1, 1, 530, 300, 4, 8]);
+        check(seed + 4, DType::BF16, [1, 1, 2, 200, 230, 16, 10]);
+    }
+}
+
+#[test]
+fn a_row_of_the_lowest_float_shares_its_weight_among_all_keys() {
+    let keys = 40;
+    let view = |strides: [usize; 4]| View {
+        offset: 0,
+        strides: strides.map(Extent::fixed).into_iter().collect(),
+    };
+    let sizes = Attention {
+        samples: Extent::ONE,
+        heads: 1,
+        key_heads: 1,
+        queries: 2,
+        keys,
+        width: 1,
+        value_width: 1,
+        scale: Scalar::new(Number::F32, 1.0),
+        dropout: Scalar::new(Number::F32, 0.0),
+        causal: false,
+        operands: [(); 3].map(|()| view([0, 0, 1, 1])),
+        mask: Some(view([0, 0, keys, 1])),
+        grad: None,
+    };
+    let mut mask = vec![f32::MIN; 2 * keys];
+    mask[0] = 0.0;
+    let values: Vec<f32> = (1..=keys).map(|value| value as f32).collect();
+    let inputs = [&[0.0; 2][..], &vec![0.0; keys], &values, &mask].map(Blob::floats);
+    let case = Case::new(
+        Work::Attention(sizes.into()),
+        inputs.into(),
+        vec![Blob::garbage(DType::F32, 2); 2],
+    );
+    for results in case.run_everywhere("lowest") {
+        assert_close(&results[0], &[1.0, 20.5], 1e-6, "lowest");
     }
 }

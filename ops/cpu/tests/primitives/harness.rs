@@ -47,6 +47,12 @@ impl Blob {
         blob
     }
 
+    /// The nearest floats of a type.
+    pub fn rounded(dtype: DType, values: &[f32]) -> Self {
+        let scalars: Vec<_> = values.iter().map(|&x| Scalar::new(Number::F32, x.into())).collect();
+        Self::new(dtype, &scalars)
+    }
+
     pub fn integers(values: &[i64]) -> Self {
         Self::new(
             DType::I64,
@@ -153,6 +159,12 @@ impl Case {
         };
         CPUS.iter().map(on_one_set).collect()
     }
+}
+
+/// The same as [`random_floats`], but numbers that a type has.
+pub fn random_floats_of(dtype: DType, rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+    let scalars = Blob::rounded(dtype, &random_floats(rng, len)).scalars();
+    scalars.into_iter().map(|scalar| scalar.value() as f32).collect()
 }
 
 /// Uniform from −1 to 1.

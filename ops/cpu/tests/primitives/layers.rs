@@ -8,10 +8,31 @@ use purine_core::{
     },
 };
 
+use purine_cpu::{Cpu, Host};
+
 use crate::harness::{Blob, CPUS, Case, assert_close, random_floats};
 
-fn random_blob(rng: &mut Rng, len: usize) -> Blob {
-    Blob::floats(&random_floats(rng, len))
+fn random_blob(rng: &mut Rng, dtype: DType, len: usize) -> Blob {
+    Blob::rounded(dtype, &random_floats(rng, len))
+}
+
+/// The error of a result of this type, whose operands are exact.
+fn tolerance(dtype: DType) -> f64 {
+    if dtype == DType::BF16 { 4e-3 } else { 1e-4 }
+}
+
+/// The same case with its second operand packed beforehand, if it can be.
+fn packed(case: &Case, cpu: &Cpu) -> Option<Case> {
+    let (packing, len) = Host::packing(&case.primitive.work, case.inputs[1].dtype)?;
+    let pack = Case::new(
+        Work::Pack(packing),
+        vec![case.inputs[1].clone()],
+        vec![Blob::garbage(DType::F32, len)],
+    );
+    let mut case = case.clone();
+    case.inputs[1] = pack.run(cpu).unwrap().remove(0);
+    case.primitive.packed = Some(packing.form);
+    Some(case)
 }
 
 fn widened(blob: &Blob) -> Vec<f64> {
@@ -24,7 +45,7 @@ fn add_epilogue(rng: &mut Rng, case: &mut Case, steps: u8, channels: usize, expe
     case.primitive.epilogue = Epilogue { bias, residual, relu, gate, row_sums: false };
     let overwrites = rng.bool();
     let mut operand = |len: usize, overwritten: bool| {
-        case.inputs.push(random_blob(rng, len));
+        case.inputs.push(random_blob(rng, case.outputs[0].dtype, len));
         case.overwritten_by.push(overwritten.then_some(0));
         widened(&case.inputs[case.inputs.len() - 1])
     };
@@ -42,11 +63,13 @@ fn add_epilogue(rng: &mut Rng, case: &mut Case, steps: u8, channels: usize, expe
 
 #[test]
 fn strided_products_agree_with_plain_loops() {
-    for seed in 0..120 {
+    for seed in 0..180 {
         let mut rng = Rng::with_seed(seed);
+        let dtype = if seed < 90 { DType::F32 } else { DType::BF16 };
+        let result_dtype = if seed < 150 { dtype } else { DType::F32 };
         let count = rng.choice([0, 1, 1, 1, 3]).unwrap();
-        let [m, n] = [(); 2].map(|()| rng.choice([1, 5, 17, 70]).unwrap());
-        let k = rng.choice([0, 1, 9, 128, 1100]).unwrap();
+        let [m, n] = [(); 2].map(|()| rng.choice([1, 5, 8, 17, 70]).unwrap());
+        let k = rng.choice([0, 1, 9, 128, 1100, 2111]).unwrap();
         let mut inputs = Vec::new();
         let factors = [[m, k], [k, n]].map(|[rows, columns]| {
             let transposed = rng.bool();
@@ -54,7 +77,7 @@ fn strided_products_agree_with_plain_loops() {
             let stride = row + rng.choice([0, 0, 3]).unwrap();
             let step = rng.choice([0, stored_rows * stride + 2]).unwrap();
             let offset = rng.usize(..3);
-            inputs.push(random_blob(&mut rng, offset + count * step + stored_rows * stride));
+            inputs.push(random_blob(&mut rng, dtype, offset + count * step + stored_rows * stride));
             Matrices {
                 offset,
                 step: Extent::fixed(step),
@@ -62,13 +85,11 @@ fn strided_products_agree_with_plain_loops() {
                 transposed,
             }
         });
+        let values = [widened(&inputs[0]), widened(&inputs[1])];
         let element = |factor: usize, index: usize, row: usize, column: usize| {
             let Matrices { offset, step, stride, transposed } = factors[factor];
             let [outer, inner] = if transposed { [column, row] } else { [row, column] };
-            f64::from(
-                inputs[factor].as_slice::<f32>()
-                    [offset + index * step.at(1) + outer * stride.at(1) + inner],
-            )
+            values[factor][offset + index * step.at(1) + outer * stride.at(1) + inner]
         };
         let result = |at: usize| -> f64 {
             let index = at / (m * n);
@@ -84,16 +105,25 @@ fn strided_products_agree_with_plain_loops() {
         let mut case = Case::new(
             Work::Product(product),
             inputs,
-            vec![Blob::garbage(DType::F32, expected.len())],
+            vec![Blob::garbage(result_dtype, expected.len())],
         );
-        let steps = if count == 1 { rng.u8(..16) } else { 0 };
+        let steps = if count == 1 && rng.u8(..4) > 0 { rng.u8(..16) } else { 0 };
         add_epilogue(&mut rng, &mut case, steps, n, &mut expected);
         let label = format!("seed {seed}");
         // The threads decide how the columns are cut, and so how the depth is blocked.
         for cpu in CPUS.iter().flatten() {
             let results = case.run(cpu).unwrap();
-            assert_close(&results[0], &expected, 1e-4, &label);
-            assert!(case.run(cpu).unwrap() == results, "{label}");
+            assert_close(&results[0], &expected, tolerance(result_dtype), &label);
+            let again = packed(&case, cpu).filter(|_| cpu.pool.threads() == 2);
+            match again {
+                Some(again) => assert_close(
+                    &again.run(cpu).unwrap()[0],
+                    &expected,
+                    tolerance(result_dtype),
+                    &label,
+                ),
+                None => assert!(case.run(cpu).unwrap() == results, "{label}"),
+            }
         }
     }
 }
@@ -146,7 +176,7 @@ fn every_method_of_convolution_takes_every_step_of_an_epilogue() {
             [(Pass::Forward, x, y, filters), (Pass::InputGrad, y, x, channels)]
         {
             let work = Work::Convolution(Convolution { conv, pass, images: Extent::fixed(3) });
-            let inputs = vec![random_blob(&mut rng, read), random_blob(&mut rng, w)];
+            let inputs = [read, w].map(|len| random_blob(&mut rng, DType::F32, len)).into();
             let plain = Case::new(work, inputs, vec![Blob::garbage(DType::F32, written)]);
             check_epilogues(
                 &mut rng,
@@ -157,6 +187,44 @@ fn every_method_of_convolution_takes_every_step_of_an_epilogue() {
             );
         }
     }
+}
+
+#[test]
+fn packed_filters_give_what_plain_ones_do_in_every_form() {
+    let mut rng = Rng::with_seed(0);
+    let mut forms = std::collections::HashSet::new();
+    // The batch, side, channels, filters, kernel and stride.
+    let layers = [
+        [1, 9, 3, 70, 7, 2],
+        [1, 14, 66, 100, 3, 1],
+        [2, 30, 35, 41, 3, 1],
+        [1, 20, 33, 40, 5, 1],
+        [1, 4, 64, 80, 3, 1],
+        [20, 4, 64, 80, 3, 1],
+    ];
+    for ([batch, side, channels, filters, kernel, stride], dtype) in
+        layers.into_iter().flat_map(|layer| [(layer, DType::F32), (layer, DType::BF16)])
+    {
+        let conv =
+            Conv { windows: [window(side, kernel, stride); 2], channels, filters, groups: 1 };
+        let [x, w, y] = conv.lens(batch);
+        let work = Work::Convolution(Convolution {
+            conv,
+            pass: Pass::Forward,
+            images: Extent::fixed(batch),
+        });
+        let inputs = [x, w].map(|len| random_blob(&mut rng, dtype, len));
+        let plain = Case::new(work, inputs.into(), vec![Blob::garbage(dtype, y)]);
+        for [_, cpu, _] in CPUS.iter() {
+            let packed = packed(&plain, cpu).unwrap();
+            forms.extend(packed.primitive.packed);
+            let [got, expected] = [&packed, &plain].map(|case| widened(&case.run(cpu).unwrap()[0]));
+            let error: f64 = got.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+            let norm: f64 = expected.iter().map(|x| x * x).sum();
+            assert!((error / norm).sqrt() < 2.0 * tolerance(dtype), "{conv:?} in {dtype}");
+        }
+    }
+    assert_eq!(forms.len(), 5, "only {forms:?} were tried");
 }
 
 #[test]

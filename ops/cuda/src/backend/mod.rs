@@ -92,6 +92,7 @@ impl Backend for Device {
             Work::Sort(sort) => lines::sort(*sort, on),
             Work::Scan(scan) => lines::scan(*scan, on),
             Work::Concat(runs) => concat::prepare(runs, on),
+            Work::Pack(_) => Err(Error::failed("only a CPU packs its weights")),
             Work::Unpack(unpack) => movement::unpack(unpack, on),
         }
     }

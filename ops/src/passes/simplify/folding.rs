@@ -1,6 +1,6 @@
 //! Folds a batch norm that uses its running statistics into the convolution or product before it.
 
-use purine_core::{BlobId, BlobType, DType, Graph, OpNode, Place, Result};
+use purine_core::{BlobId, BlobType, DType, Graph, OpNode, Result};
 
 use super::patch::{self, Patch};
 use crate::{
@@ -11,13 +11,11 @@ use crate::{
     },
 };
 
-/// The graph with that done at the places that keep the new weights between steps. Anywhere else,
-/// making them in each step could cost more than it saves.
-pub fn fold_batch_norms(graph: &Graph, keeps_weights: impl Fn(Place) -> bool) -> Result<Graph> {
+/// The graph with that done wherever the step leaves the weights alone. The new weights then follow
+/// from constants, and are kept between steps.
+pub fn fold_batch_norms(graph: &Graph) -> Result<Graph> {
     let may_fold = |node: &OpNode| {
-        node.op.is::<BatchNorm>()
-            && node.inputs.len() == BatchNorm::INFERENCE_INPUTS
-            && keeps_weights(node.site.place)
+        node.op.is::<BatchNorm>() && node.inputs.len() == BatchNorm::INFERENCE_INPUTS
     };
     if !graph.ops().any(|op| may_fold(&graph[op])) {
         return Ok(graph.clone());

@@ -345,7 +345,7 @@ fn what_a_machine_lacks_is_an_error_that_says_what_to_do() {
         ("DRIVER=11080", "--gpus 0", 2, &["CUDA 11.8", "driver 525"]),
         ("", "--gpus 3 --dtype bf16", 2, &["too old for bf16", "Use f16"]),
         ("MEMORY=8", "--gpus 0 --batch-size 512", 2, &["GPU 0", "out of memory", "smaller batch"]),
-        ("", "--dtype bf16", 2, &["--dtype is for GPUs"]),
+        ("", "--dtype f16", 2, &["--dtype f16 is for GPUs"]),
         ("", "--gpus 0,0", 2, &["gpu:0 is listed twice"]),
     ] {
         lab.run(settings, &format!("lenet --steps 1 {flags}")).fails(status, causes);

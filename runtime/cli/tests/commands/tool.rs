@@ -86,7 +86,7 @@ fn each_mistake_is_refused_by_its_cause() {
     sandbox.tool("inspect mlp --after fusion").fails(2, &["no pass `fusion`", "fuse"]);
     sandbox.tool("inspect mlp --target h100").fails(2, &["`h100`", "sm_90"]);
     sandbox.tool("inspect mlp --target sm_75 --dtype bf16").fails(2, &["too old for bf16"]);
-    sandbox.tool("inspect mlp --dtype bf16").fails(2, &["CPUs compute in f32"]);
+    sandbox.tool("inspect mlp --dtype f16").fails(2, &["CPUs compute in f32 or bf16"]);
 }
 
 #[test]

@@ -129,6 +129,7 @@ impl Trial<'_> {
 
     fn name(&self) -> String {
         match self.processor {
+            Processor::Cpu(cpu) if self.target.cpu_bf16 => format!("{} in bf16", cpu.isa()),
             Processor::Cpu(cpu) => cpu.isa().to_string(),
             Processor::Gpu(device) => format!("{} in {}", device.gpu, self.target.gpu.dtype),
         }

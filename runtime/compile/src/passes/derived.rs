@@ -1,5 +1,5 @@
-//! Keeps between steps what a GPU derives from its weights for products: their 16-bit copies, and
-//! filters with a batch norm folded in. Each becomes a state of its own, which the graph's prologue
+//! Keeps between steps what products need of the weights: their 16-bit copies, filters with a batch
+//! norm folded in, and their packed forms. Each becomes a state of its own, which the graph's prologue
 //! computes. If the step changes a weight, its update writes the copy too.
 
 use std::{
@@ -14,26 +14,36 @@ use purine_core::{
 };
 
 use super::{PASSES, elements, loop_of};
-use crate::{Target, gpu::is_gpu};
+use crate::Target;
 
 /// The passes that a prologue still needs.
 const FOR_PROLOGUE: [&str; 5] = ["fuse", "group", "detach", "order", "commit"];
+
+/// The most elements of a constant that is kept although no product reads it.
+const MAX_VECTOR: usize = 8192;
 
 /// The graph with such states and its prologue. Its loops must not have been fused yet.
 pub fn keep_between_steps(graph: &Graph, target: &Target) -> Result<Graph> {
     let constant = constant_blobs(graph);
     let exposed = graph.exposed();
-    let is_kept = |&blob: &BlobId| {
-        let is_made_on_gpu = is_gpu(graph[blob].place.device) && graph[blob].producer().is_some();
-        is_made_on_gpu
-            && !exposed.contains(&blob)
-            && (constant.contains(&blob) && is_multiplied(graph, blob)
-                || rounded_weight(graph, blob).is_some())
+    let is_derived = |blob: BlobId| graph[blob].producer().is_some() && !exposed.contains(&blob);
+    let is_factor = |blob: BlobId| {
+        constant.contains(&blob) && is_multiplied(graph, blob)
+            || rounded_weight(graph, blob).is_some()
     };
-    let kept: Vec<BlobId> = graph.blobs().filter(is_kept).collect();
-    if kept.is_empty() {
+    if !graph.blobs().any(|blob| is_derived(blob) && is_factor(blob)) {
         return Ok(graph.clone());
     }
+    // Beside those, such vectors as a folded bias cost nothing to keep.
+    let is_vector = |blob: BlobId| {
+        let feeds_the_step =
+            |reader: OpId| graph[reader].outputs.iter().any(|output| !constant.contains(output));
+        constant.contains(&blob)
+            && elements(graph, blob).at(0) <= MAX_VECTOR
+            && graph.consumers(blob).any(feeds_the_step)
+    };
+    let is_kept = |&blob: &BlobId| is_derived(blob) && (is_factor(blob) || is_vector(blob));
+    let kept: Vec<BlobId> = graph.blobs().filter(is_kept).collect();
     let names = names(graph, &kept);
     let mut step = without_their_loops(graph, &kept, &names)?;
     let passes = PASSES.iter().filter(|pass| FOR_PROLOGUE.contains(&pass.name));
@@ -41,8 +51,9 @@ pub fn keep_between_steps(graph: &Graph, target: &Target) -> Result<Graph> {
     Ok(step)
 }
 
-/// The states that the step leaves alone, and what loops make of them without making it larger.
-fn constant_blobs(graph: &Graph) -> HashSet<BlobId> {
+/// The states that the step leaves alone, what loops make of them without making it larger, and the
+/// packed forms of both.
+pub(super) fn constant_blobs(graph: &Graph) -> HashSet<BlobId> {
     let states = graph.states().map(|(_, blob)| blob);
     let mut constant: HashSet<BlobId> =
         states.filter(|&blob| graph.next_of(blob).is_none()).collect();
@@ -57,7 +68,15 @@ fn constant_blobs(graph: &Graph) -> HashSet<BlobId> {
             constant.insert(output);
         }
     }
+    constant.extend(graph.ops().filter(|&op| packs(graph, op)).map(|op| graph[op].outputs[0]));
     constant
+}
+
+fn packs(graph: &Graph, op: OpId) -> bool {
+    graph[op]
+        .op
+        .downcast::<Primitive>()
+        .is_some_and(|primitive| matches!(primitive.work, Work::Pack(_)))
 }
 
 fn depends_on_batch(graph: &Graph, op: OpId) -> bool {
@@ -75,7 +94,8 @@ fn is_multiplied(graph: &Graph, blob: BlobId) -> bool {
         let work = graph[reader].op.downcast::<Primitive>().map(|primitive| &primitive.work);
         matches!(work, Some(Work::Product(_) | Work::Convolution(_)))
     };
-    graph[blob].ty.dtype.is_half() || graph.consumers(blob).any(multiplies)
+    let is_only_packed = graph.consumers(blob).all(|reader| packs(graph, reader));
+    graph[blob].ty.dtype.is_half() && !is_only_packed || graph.consumers(blob).any(multiplies)
 }
 
 /// The next value of the weight that a blob is the 16-bit copy of, if a loop beside it makes one.

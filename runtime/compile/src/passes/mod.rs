@@ -5,6 +5,7 @@ mod duplicates;
 mod epilogues;
 mod fuse;
 mod grouping;
+mod packing;
 mod parts;
 mod recompute;
 mod rematerialise;
@@ -19,7 +20,7 @@ use purine_core::{
 };
 use purine_ops::passes::{decompose, fold_batch_norms, lower, mix_precision, simplify};
 
-use crate::{Target, collective, gpu::is_gpu};
+use crate::{Target, collective};
 
 /// One step from a graph of ops towards one that can be planned.
 pub struct Pass {
@@ -30,14 +31,14 @@ pub struct Pass {
 }
 
 /// The passes in order.
-pub const PASSES: [Pass; 21] = [
+pub const PASSES: [Pass; 22] = [
     Pass { name: "prune", run: |graph, _| settle(graph) },
     Pass {
         name: "collectives",
         run: |graph, _| collective::lower(&collective::spread(graph, |rank| rank)?),
     },
     Pass { name: "simplify", run: |graph, _| simplify(graph) },
-    Pass { name: "fold", run: |graph, _| fold_batch_norms(graph, |place| is_gpu(place.device)) },
+    Pass { name: "fold", run: |graph, _| fold_batch_norms(graph) },
     Pass { name: "stage", run: |graph, _| staging::stage_on_host(graph) },
     Pass { name: "copies", run: |graph, _| insert_copies(graph) },
     Pass { name: "precision", run: |graph, to| mix_precision(graph, &|place| to.half_at(place)) },
@@ -45,6 +46,7 @@ pub const PASSES: [Pass; 21] = [
     Pass { name: "lower", run: |graph, to| lower(graph, &|place| to.half_at(place)) },
     Pass { name: "parts", run: |graph, _| parts::read_at_the_source(graph) },
     Pass { name: "duplicates", run: |graph, _| duplicates::merge(graph) },
+    Pass { name: "pack", run: |graph, _| packing::pack_weights(graph) },
     Pass { name: "derive", run: derived::keep_between_steps },
     Pass { name: "epilogues", run: epilogues::attach },
     Pass { name: "recompute", run: |graph, _| recompute::cheap_values(graph) },

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use purine_compile::check::{check, check_gradients, check_kernels};
-use purine_core::Dim;
+use purine_compile::{
+    Target,
+    check::{Processor, Trial, check, check_gradients, check_kernels, cpus, evaluate, inputs_of},
+};
+use purine_core::{DType, Dim};
 use purine_ops::{
     cases::{Case, FAMILIES, Wire, op_names},
     nn::BatchNorm2d,
     op::*,
 };
 
-use crate::{gradients, seeds, with_gradients};
+use crate::{gpu::rounded, gradients, seeds, with_gradients};
 
 fn check_case(seed: u64, wire: Wire) -> purine_core::Result<()> {
     let mut case = Case::new(seed);
@@ -35,6 +38,33 @@ fn assert_of_every_family(check: impl Fn(u64, Wire) -> purine_core::Result<()>) 
 #[test]
 fn every_op_matches_its_reference_and_finite_differences() {
     assert_of_every_family(check_case);
+}
+
+#[test]
+fn every_op_that_multiplies_matches_its_reference_in_bf16() {
+    let cpus = cpus().unwrap();
+    // The best instruction set may have the instruction, and the first runs its model.
+    let trials = [&cpus[0], &cpus[cpus.len() - 1]].map(|cpu| Trial {
+        processor: Processor::Cpu(cpu),
+        target: Target { cpu_bf16: true, ..Target::default() },
+        optimised: true,
+    });
+    assert_of_every_family(|seed, wire| {
+        let (case, graph) = with_gradients(seed, wire);
+        let products: Vec<_> = graph.ops().filter(|&op| flops(&graph, op) > 0.0).collect();
+        if products.is_empty() {
+            return Ok(());
+        }
+        let values = evaluate(&graph, case.batch, &case.feeds)?;
+        for op in products {
+            let types = graph.types(&graph[op].inputs);
+            let inputs = rounded(&inputs_of(&graph, op, &values)?, &types, DType::BF16);
+            trials
+                .iter()
+                .try_for_each(|trial| trial.check_op(&graph, op, &inputs, case.batch, 1.5e-2))?;
+        }
+        Ok(())
+    });
 }
 
 #[test]

@@ -78,7 +78,8 @@ fn random_graph(seed: u64, is_smooth: bool) -> (Case, Graph) {
 
 /// Compares each trial's outputs with the reference, and gives the ops that each has run.
 fn compare(seed: u64, trials: &[Trial], tolerance: f64) -> Vec<usize> {
-    let (case, graph) = random_graph(seed, trials[0].target.gpu.dtype.is_half());
+    let Target { gpu, cpu_bf16, .. } = trials[0].target;
+    let (case, graph) = random_graph(seed, gpu.dtype.is_half() || cpu_bf16);
     let values = evaluate(&graph, case.batch, &case.feeds).unwrap();
     let source = |name: &str| graph.find(name).map(|blob| &values[blob.index()]);
     let norm = |x: &Array| x.values.iter().map(|x| x * x).sum::<f64>().sqrt();
@@ -123,6 +124,15 @@ fn on_each_instruction_set() {
             optimised,
         };
         assert_same_with_fewer_ops(0..5 * seeds().end, [false, true].map(trial), 5e-5);
+    }
+}
+
+#[test]
+fn on_each_instruction_set_in_bf16() {
+    for cpu in &cpus().unwrap() {
+        let target = Target { cpu_bf16: true, ..Target::default() };
+        let trial = |optimised| Trial { processor: Processor::Cpu(cpu), target, optimised };
+        assert_same_with_fewer_ops(0..seeds().end, [false, true].map(trial), 3e-2);
     }
 }
 

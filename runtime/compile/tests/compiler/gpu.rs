@@ -27,7 +27,7 @@ pub fn trial(device: &Device, dtype: DType, optimised: bool) -> Trial<'_> {
 }
 
 /// Floats as a type holds them. Otherwise a sum that nearly cancels would magnify their rounding.
-fn rounded(inputs: &[Array], types: &[BlobType], dtype: DType) -> Vec<Array> {
+pub fn rounded(inputs: &[Array], types: &[BlobType], dtype: DType) -> Vec<Array> {
     let round = |(input, ty): (&Array, &BlobType)| match ty.dtype {
         DType::F32 => Array::from(&input.to_tensor(dtype).unwrap()),
         _ => input.clone(),

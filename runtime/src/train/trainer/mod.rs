@@ -115,7 +115,9 @@ impl<'a, 'f> Trainer<'a, 'f> {
         let recorder = Recorder::start(job, &bound.executor, step, orders.traces)?;
         let due = orders.writes.then(|| last_step.min(timed_from + WINDOW + 1));
         let spelling = fit.spelling();
-        model.gpu_notice().inspect(|notice| fit.tell(Event::Notice(notice)));
+        for notice in [model.gpu_notice(), model.dtype_notice()].iter().flatten() {
+            fit.tell(Event::Notice(notice));
+        }
         fit.show_rate(progress.latest_rate());
         let earlier_epochs = progress.drawn.epochs;
         let workers = &progress.workers;

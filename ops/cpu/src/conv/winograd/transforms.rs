@@ -1,27 +1,34 @@
-//! Moves images and filters to and from planes: one matrix for each of the `A × A` points.
+//! Moves images to and from planes: one matrix for each of the `A × A` points.
 
 // Indices, not iterators: the loops must unroll fully for the values to stay in registers.
 #![allow(clippy::needless_range_loop)]
 
-use std::{ops::Range, slice::from_raw_parts};
+use std::ops::Range;
 
-use super::{SIDE, points::Points};
+use super::points::Points;
 use crate::{
     Cpu, Finish,
-    gemm::{Panels, RESIDENT, Span},
+    element::Element,
+    gemm::{RESIDENT, Span},
     parallel::Disjoint,
     simd::{MAX_LANES, Vector, prefetch},
-    transpose,
 };
 
-/// How the planes lie in memory.
+/// What the depth of the planes' product is, and so which neighbours make a word of `bf16`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pairs {
+    OfChannels,
+    OfTiles,
+}
+
+/// How the planes lie in memory, in words.
 #[derive(Clone, Copy)]
 pub struct Planes {
     /// The distance between rows.
     pub row: usize,
     /// The distance between planes.
     pub plane: usize,
-    /// The floats in all planes.
+    /// The words in all planes.
     pub len: usize,
 }
 
@@ -34,16 +41,33 @@ impl Planes {
         Self { row: lines * MAX_LANES, plane, len: plane.saturating_mul(points * points) }
     }
 
-    /// The plane after this one, unless all of them stay in the cache anyway.
-    pub fn after(self, start: &[f32], plane: usize) -> Span {
-        let len = if self.len > 3 * RESIDENT { self.plane } else { 0 };
+    /// Those for some tiles and channels.
+    pub fn of_tiles<P: Element>(
+        points: usize,
+        [tiles, channels]: [usize; 2],
+        pairs: Pairs,
+    ) -> Self {
+        match pairs {
+            Pairs::OfChannels => Self::new(points, tiles, channels.div_ceil(P::PER_WORD)),
+            Pairs::OfTiles => Self::new(points, tiles.div_ceil(P::PER_WORD), channels),
+        }
+    }
+
+    /// Those for filters that take `depth` channels to `columns`. Each plane is in panels.
+    pub fn of_filters<P: Element>(points: usize, depth: usize, columns: usize) -> Self {
+        Self::new(points, depth.div_ceil(P::PER_WORD) * columns.div_ceil(MAX_LANES), MAX_LANES)
+    }
+
+    /// The first `len` words of the plane after this one, unless all planes stay in the cache anyway.
+    pub fn after(self, start: &[f32], plane: usize, len: usize) -> Span {
+        let len = if self.len > 3 * RESIDENT { len } else { 0 };
         Span::new(start.as_ptr(), (plane + 1) * self.plane, len)
     }
 }
 
-/// A batch of images, covered by a grid of tiles that is counted on from image to image.
+/// A batch of images, covered by a grid of `S × S` tiles that is counted on from image to image.
 #[derive(Clone, Copy)]
-pub struct Tiled {
+pub struct Tiled<const S: usize> {
     pub size: [usize; 2],
     pub channels: usize,
     pub grid: [usize; 2],
@@ -72,7 +96,9 @@ macro_rules! both_ways {
     }};
 }
 
-impl Tiled {
+pub(super) use both_ways;
+
+impl<const S: usize> Tiled<S> {
     pub fn tiles(&self, batch: usize) -> usize {
         batch * self.grid[0] * self.grid[1]
     }
@@ -90,8 +116,8 @@ impl Tiled {
         let mut pixels = [[(0, 0); N]; N];
         for i in 0..N {
             for j in 0..N {
-                let y = (row * SIDE + i).wrapping_sub(self.border[0]);
-                let x = (column * SIDE + j).wrapping_sub(self.border[1]);
+                let y = (row * S + i).wrapping_sub(self.border[0]);
+                let x = (column * S + j).wrapping_sub(self.border[1]);
                 if y < self.size[0] && x < self.size[1] {
                     pixels[i][j] = (
                         ((image * self.size[0] + y) * self.size[1] + x) * self.channels,
@@ -104,9 +130,9 @@ impl Tiled {
     }
 
     /// About the memory that some tiles cover.
-    pub fn span(&self, images: *const f32, tiles: Range<usize>) -> Span {
+    pub fn span<T>(&self, images: *const T, tiles: Range<usize>) -> Span {
         let offset = |row: usize| {
-            let y = row / self.grid[0] * self.size[0] + row % self.grid[0] * SIDE;
+            let y = row / self.grid[0] * self.size[0] + row % self.grid[0] * S;
             y * self.size[1] * self.channels
         };
         let start = offset(tiles.start / self.grid[1]);
@@ -118,12 +144,12 @@ impl Tiled {
     ///
     /// # Safety
     /// Those rows must be valid, and not otherwise in use.
-    pub unsafe fn spread<const A: usize, const N: usize>(
+    pub unsafe fn spread<T: Element, P: Element, const A: usize, const N: usize>(
         &self,
         cpu: &Cpu,
-        images: &[f32],
+        images: &[T],
         (tiles, channels): (Range<usize>, Range<usize>),
-        (to, planes): (*mut f32, Planes),
+        (to, planes, pairs): (*mut f32, Planes, Pairs),
     ) {
         assert!(
             tiles.end <= self.tiles(images.len() / self.image_len())
@@ -135,19 +161,30 @@ impl Tiled {
                 for first in channels.clone().step_by(V::LANES) {
                     let (from, lanes) =
                         (images[first..].as_ptr(), V::LANES.min(channels.end - first));
-                    let to = to.wrapping_add(row * planes.row + first - channels.start);
+                    let column = first - channels.start;
+                    let by_channels = P::PAIRED && pairs == Pairs::OfChannels;
+                    let to = to.wrapping_add(if by_channels {
+                        row * planes.row + column / P::PER_WORD
+                    } else {
+                        row / P::PER_WORD * planes.row + column
+                    });
                     for line in &pixels {
-                        for pixel in &line[N - SIDE..] {
-                            prefetch(from.wrapping_add(pixel.0 + 2 * SIDE * self.channels));
+                        for pixel in &line[N - S..] {
+                            prefetch(from.wrapping_add(pixel.0 + 8 * self.channels));
                         }
                     }
                     // SAFETY: the pixels are within the images, as checked, and the caller vouches
                     // for the planes.
                     unsafe {
                         both_ways!(V, N => A, spread_line::<V, A, N>,
-                            |i, j| V::load(from_raw_parts(from.add(pixels[i][j].0), pixels[i][j].1 & lanes)),
+                            |i, j| T::read(from.add(pixels[i][j].0), pixels[i][j].1 & lanes),
                             |i, values| for j in 0..A {
-                                values[j].write(to.add((i * A + j) * planes.plane));
+                                let to = to.add((i * A + j) * planes.plane);
+                                if by_channels {
+                                    P::write(values[j], to.cast(), V::LANES);
+                                } else {
+                                    write_step::<V, P>(values[j], to, row);
+                                }
                             }
                         );
                     }
@@ -160,13 +197,13 @@ impl Tiled {
     ///
     /// # Safety
     /// Those channels of those tiles must not otherwise be in use.
-    pub unsafe fn collect<const A: usize>(
+    pub unsafe fn collect<T: Element, const A: usize>(
         &self,
         cpu: &Cpu,
         (from, planes): (&[f32], Planes),
         (tiles, channels): (Range<usize>, Range<usize>),
-        finish: &Finish,
-        out: &Disjoint<f32>,
+        finish: &Finish<T>,
+        out: &Disjoint<T>,
     ) {
         assert!(
             tiles.end <= self.tiles(out.len / self.image_len()) && channels.end <= self.channels
@@ -179,18 +216,18 @@ impl Tiled {
         finish.check(out.len);
         vectorised!(cpu, |V| {
             for (row, tile) in tiles.enumerate() {
-                let pixels = self.pixels::<SIDE>(tile);
+                let pixels = self.pixels::<S>(tile);
                 for first in channels.clone().step_by(V::LANES) {
                     let from = from[row * planes.row + first - channels.start..].as_ptr();
                     let (lanes, bias) =
                         (V::LANES.min(channels.end - first), finish.bias_at::<V>(first));
-                    let mut square = [[V::zero(); SIDE]; SIDE];
-                    // SAFETY: the planes, the pixels and the gate were checked above, and the caller
+                    let mut square = [[V::zero(); S]; S];
+                    // SAFETY: the planes, the pixels and the finish were checked above, and the caller
                     // vouches for the rest.
                     unsafe {
-                        both_ways!(V, A => SIDE, Points::<A>::collect,
+                        both_ways!(V, A => S, Points::<A>::collect,
                             |i, j| V::read(from.add((i * A + j) * planes.plane)),
-                            |i, values| for j in 0..SIDE {
+                            |i, values| for j in 0..S {
                                 square[i][j] = values[j] + bias;
                             }
                         );
@@ -217,111 +254,20 @@ fn spread_line<V: Vector, const A: usize, const N: usize>(line: [V; N]) -> [V; A
     Points::<A>::project(data)
 }
 
-/// Evaluates a line of a filter, with the scales that the images' transform leaves out.
+/// Writes one step along the depth into a vector of words. The first of a pair clears the second.
+///
+/// # Safety
+/// The words must be valid, and not otherwise in use.
 #[inline(always)]
-fn evaluate_scaled<V: Vector, const A: usize, const R: usize>(line: [V; R]) -> [V; A] {
-    let mut values = Points::<A>::evaluate(line);
-    for i in 0..A {
-        values[i] = values[i] * V::splat(Points::<A>::SCALES[i]);
-    }
-    values
-}
-
-/// The transpose of [`evaluate_scaled`].
-#[inline(always)]
-fn collect_scaled<V: Vector, const A: usize, const R: usize>(mut values: [V; A]) -> [V; R] {
-    for i in 0..A {
-        values[i] = values[i] * V::splat(Points::<A>::SCALES[i]);
-    }
-    Points::<A>::collect(values)
-}
-
-/// `R × R` filters as a matrix for each tap, which takes `depth` channels to `columns`.
-#[derive(Clone, Copy)]
-pub struct Filters<'a> {
-    pub values: &'a [f32],
-    pub depth: usize,
-    pub columns: usize,
-    /// Whether they lead from outputs to inputs, and so are turned by half a circle.
-    pub backward: bool,
-}
-
-impl Filters<'_> {
-    /// Transforms some rows of the matrices into planes at `to` that hold `columns` in [`Panels`].
-    ///
-    /// # Safety
-    /// Those rows of the planes must be valid, and not otherwise in use.
-    pub unsafe fn spread<const A: usize, const R: usize>(
-        &self,
-        cpu: &Cpu,
-        (rows, columns): (Range<usize>, Range<usize>),
-        (to, planes): (*mut f32, Planes),
-    ) {
-        let mut turned = [[[[0.0; MAX_LANES]; MAX_LANES]; R]; R];
-        vectorised!(cpu, |V| {
-            for panel in Panels::new::<V>(columns.len()) {
-                for start in rows.clone().step_by(MAX_LANES) {
-                    let run = MAX_LANES.min(rows.end - start);
-                    for column in panel.clone().step_by(V::LANES) {
-                        let (first, lanes) =
-                            (columns.start + column, V::LANES.min(columns.len() - column));
-                        if !self.backward {
-                            for (tap, to) in turned.as_flattened_mut().iter_mut().enumerate() {
-                                let from =
-                                    &self.values[(first * R * R + tap) * self.depth + start..];
-                                transpose::block::<V>(
-                                    [lanes, run],
-                                    (from, R * R * self.depth),
-                                    (to.as_flattened_mut(), MAX_LANES),
-                                );
-                            }
-                        }
-                        for row in start..start + run {
-                            let to = to.wrapping_add(
-                                panel.start * self.depth + row * panel.len() + column - panel.start,
-                            );
-                            both_ways!(V, R => A, evaluate_scaled::<V, A, R>,
-                                |i, j| V::load(match self.backward {
-                                    true => &self.values[((row + 1) * R * R - 1 - i * R - j) * self.columns + first..][..lanes],
-                                    false => &turned[i][j][row - start][..lanes],
-                                }),
-                                |i, values| for j in 0..A {
-                                    // SAFETY: the caller's promise.
-                                    unsafe { values[j].write(to.add((i * A + j) * planes.plane)) };
-                                }
-                            );
-                        }
-                    }
-                }
-            }
-        });
-    }
-}
-
-/// Turns planes with a row for each filter into the gradients of those filters.
-pub fn collect_filters<const A: usize, const R: usize>(
-    cpu: &Cpu,
-    (from, planes): (&[f32], Planes),
-    channels: usize,
-    dw: &mut [f32],
-) {
-    let filters = dw.len() / (R * R * channels);
-    assert!(
-        from.len() >= planes.len && filters * planes.row <= planes.plane && channels <= planes.row
-    );
-    vectorised!(cpu, |V| {
-        for (filter, dw) in dw.chunks_exact_mut(R * R * channels).enumerate() {
-            for first in (0..channels).step_by(V::LANES) {
-                let (from, lanes) =
-                    (from[filter * planes.row + first..].as_ptr(), V::LANES.min(channels - first));
-                both_ways!(V, A => R, collect_scaled::<V, A, R>,
-                    // SAFETY: the planes were checked above, and their rows are whole vectors.
-                    |i, j| unsafe { V::read(from.add((i * A + j) * planes.plane)) },
-                    |i, values| for j in 0..R {
-                        values[j].store(&mut dw[(i * R + j) * channels + first..][..lanes]);
-                    }
-                );
-            }
+pub unsafe fn write_step<V: Vector, P: Element>(values: V, words: *mut f32, step: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !P::PAIRED {
+            values.write(words);
+        } else if step.is_multiple_of(2) {
+            values.rounded().paired(V::zero()).write(words);
+        } else {
+            V::read(words).unpaired()[0].paired(values.rounded()).write(words);
         }
-    });
+    }
 }
