@@ -6,14 +6,13 @@ With the defaults, all networks take about three minutes on two cores. Needs Lin
 
 import argparse
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 from catalog import WORKLOADS
 from contestants import Purine, alternate
 from printing import print_table, ratio_cells
-from provision import Build, Programs
+from provision import GRAPH_WRITER, Build, Programs, built_in
 
 HEADINGS = [
     "Network",
@@ -24,7 +23,6 @@ HEADINGS = [
     "Peak MiB",
     "Baseline's",
 ]
-GRAPH_WRITER = "examples/benchmark_networks"
 
 
 def options() -> argparse.Namespace:
@@ -52,18 +50,6 @@ def options() -> argparse.Namespace:
     if chosen.rounds < 1 or chosen.threads < 1:
         parser.error("--rounds and --threads must be at least 1")
     return chosen
-
-
-def built_in(folder: Path, networks: list[str]) -> Programs:
-    """The programs in a folder. Each build writes its own graph files there, if any is needed."""
-    folder = folder.resolve()
-    needs_graphs = not all(WORKLOADS[network].in_zoo for network in networks)
-    for program in ["purine-run", GRAPH_WRITER] if needs_graphs else ["purine-run"]:
-        if not (folder / program).is_file():
-            raise SystemExit(f"There is no program {folder / program}")
-    if needs_graphs:
-        subprocess.run([folder / GRAPH_WRITER, folder], check=True)
-    return Programs(str(folder / "purine-run"), folder)
 
 
 def contest(

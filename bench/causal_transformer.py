@@ -15,7 +15,7 @@ def next_token_loss(logits: Blob, following: Blob) -> Blob:
     return ops.cross_entropy(logits.flatten(0, 1), following.flatten(), ignore_index=PADDING)
 
 
-def build(length: int | str, longest: int, threads: int) -> purine.Model:
+def build(length: int | str, longest: int, threads: int, seed: int = 0) -> purine.Model:
     """`length` is a number, or the name of a size that varies up to `longest`."""
     blocks = [
         nn.TransformerEncoderLayer(
@@ -43,4 +43,5 @@ def build(length: int | str, longest: int, threads: int) -> purine.Model:
         target_shape=(length,),
         target_dtype="int64",
         threads=threads,
+        seed=seed,
     )

@@ -7,7 +7,6 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import provision
 from catalog import batch_of
@@ -45,19 +44,10 @@ class Purine(Contestant):
     ) -> None:
         super().__init__("purine")
         self.command = [*build.command(network), "--benchmark", "--json", f"--threads={threads}"]
-        self.command.append(f"--dtype={dtype}")
+        if dtype != "f32":
+            self.command.append(f"--dtype={dtype}")
         self.batch = batch_of(network)
         self.estimate = self.train(2)
-
-    @cached_property
-    def first_step_seconds(self) -> float:
-        return statistics.median(self.one_step() for _ in range(5))
-
-    def one_step(self) -> float:
-        """The seconds from the start of a process to its end, after one step."""
-        start = time.perf_counter()
-        subprocess.run([*self.command, "--steps=1"], check=True, capture_output=True)
-        return time.perf_counter() - start
 
     def train(self, steps: int) -> float:
         command = [*self.command, f"--steps={steps}"]

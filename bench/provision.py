@@ -12,6 +12,7 @@ from catalog import DECAY, IMPORTED, RATE, WORKLOADS
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 CACHE = Path(os.environ.get("PURINE_CACHE", Path.home() / ".cache/purine"))
+GRAPH_WRITER = "examples/benchmark_networks"
 
 PACKAGES = {
     "torch": [
@@ -76,11 +77,23 @@ class Programs:
         return command
 
 
+def built_in(folder: Path, networks: list[str]) -> Programs:
+    """The programs in a folder. Each build writes its own graph files there, if any is needed."""
+    folder = folder.resolve()
+    needs_graphs = any(name in WORKLOADS and not WORKLOADS[name].in_zoo for name in networks)
+    for program in ["purine-run", GRAPH_WRITER] if needs_graphs else ["purine-run"]:
+        if not (folder / program).is_file():
+            raise SystemExit(f"There is no program {folder / program}")
+    if needs_graphs:
+        subprocess.run([folder / GRAPH_WRITER, folder], check=True)
+    return Programs(str(folder / "purine-run"), folder)
+
+
 class Build(Programs):
     """The programs of this checkout, brought up to date."""
 
     def __init__(self, profile: str) -> None:
-        targets = ["--bin=purine-run", "--example=benchmark_networks"]
+        targets = ["--bin=purine", "--bin=purine-run", "--example=benchmark_networks"]
         output = cargo(
             "build",
             "-q",
