@@ -2,8 +2,11 @@
 
 import json
 import re
+import secrets
 import shutil
+import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from gpu_catalog import NETWORKS, TINY
@@ -11,7 +14,7 @@ from gpu_runner import HERE, Failure, Runner, on_gpu, purine, training
 
 Check = Callable[[], str]
 
-KINDS = ["doctor", "lenet", "agreement", "learning", "tests", "sanitizer"]
+KINDS = ["doctor", "lenet", "agreement", "learning", "nccl", "tests", "sanitizer"]
 # How far the GPU's last loss may be from the CPU's, as a part of the fall in the CPU's loss.
 TOLERANCES = {"f32": 0.002, "tf32": 0.02, "bf16": 0.05}
 TESTS = {
@@ -24,9 +27,9 @@ TESTS = {
 def doctor(runner: Runner) -> str:
     output = runner.run(purine(["purine", "doctor"]))
     (runner.options.out / "doctor.txt").write_text(output.text(), encoding="utf-8")
-    # A machine with no GPU, or no cuDNN, is sound to the doctor.
+    # A machine with no GPU, no cuDNN or no NCCL is sound to the doctor.
     found = []
-    for subject in ("GPU 0", "cuDNN"):
+    for subject in ("GPU 0", "cuDNN", "NCCL"):
         line = re.search(rf"^ +ok +({subject} .*)", output.checked().text(), re.MULTILINE)
         if not line:
             raise Failure(f"it found no {subject}: see doctor.txt")
@@ -60,6 +63,33 @@ def agreement(runner: Runner, network: str, precision: str) -> str:
     loss = last_loss(8, *on_gpu(precision))
     found = f"the loss fell from {first:.4f} to {loss:.4f}, and on the CPU to {expected:.4f}"
     if abs(loss - expected) >= TOLERANCES[precision] * (first - expected):
+        raise Failure(found)
+    return found
+
+
+def two_ranks(runner: Runner, command: list[str]) -> float:
+    """The last loss of a job in which each rank has the GPU of its number."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    job = ["env", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}"]
+    job.append(f"PURINE_TOKEN={secrets.token_hex()}")
+    ranks = [[*job, f"RANK={rank}", *purine([*command, f"--gpus={rank}"])] for rank in range(2)]
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(runner.run, ranks)
+    second.checked()
+    return float(first.summary()["loss"])
+
+
+def nccl(runner: Runner) -> str:
+    """Two ranks train over NCCL, with whole weights and with shards, as one process does."""
+    if not re.search(r"^ +ok +GPU 1 ", runner.run(purine(["purine", "doctor"])).text(), re.M):
+        return "skipped, since the machine has one GPU"
+    command = [*training("mlp"), "--steps=20"]
+    expected = runner.run(purine([*command, "--batch-size=16"])).summary()["loss"]
+    command += ["--batch-size=8", "--kv-store=nccl"]
+    whole, sharded = (two_ranks(runner, command + flags) for flags in ([], ["--shard"]))
+    found = f"the loss is {whole:.4f}, with shards {sharded:.4f}, and on the CPU {expected:.4f}"
+    if max(abs(whole - expected), abs(sharded - expected)) > TOLERANCES["f32"] * expected:
         raise Failure(found)
     return found
 
@@ -105,6 +135,7 @@ def checks(runner: Runner) -> Iterator[tuple[str, str, Check]]:
     yield "doctor", "purine doctor", partial(doctor, runner)
     yield "lenet", f"LeNet in {precision}", partial(lenet, runner, precision)
     yield from agreements(runner, precision)
+    yield "nccl", "Two ranks over NCCL", partial(nccl, runner)
     for network in options.networks:
         if network in NETWORKS:
             title = f"{network} learns in {precision}"

@@ -1,6 +1,6 @@
 """Kills and resumes a job of three ranks again and again, and watches a long run's memory.
 
-It reads /proc, so it needs Linux.
+It does both with whole replicas and with `--shard`. It reads /proc, so it needs Linux.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from pathlib import Path
 
 from hosts import started
 
-KILLS = 50
 RECIPE = "lenet --batch-size 8 --threads 1 --optimizer adam --mirror --crop-padding 2 --resume"
 LONG_RUN = 100_000
 # The most that a rank may grow, in KiB, between a fifth of the long run and its end.
@@ -42,11 +41,11 @@ def wait_for(rank: "subprocess.Popen[str]", text: str) -> None:
     raise RuntimeError(f"the job ended before `{text}`:\n{''.join(said[-20:])}")
 
 
-def kills(purine_run: str, folder: Path) -> None:
+def kills(purine_run: str, folder: Path, count: int, flags: list[str]) -> None:
     """A third of the kills are aimed at rank 0 while it writes a checkpoint."""
-    command, out = [purine_run, *RECIPE.split(), "--epochs=1000"], folder / "killed"
+    command, out = [purine_run, *RECIPE.split(), "--epochs=1000", *flags], folder / "killed"
     saves, chance, cut = out / "checkpoints", random.Random(0), 0
-    for kill in range(KILLS):
+    for kill in range(count):
         with started(job(3, [*command, "--checkpoint-every=3", f"--out={out}"])) as ranks:
             if kill % 3 == 0:
                 wait_for(ranks[0], "Saved step")
@@ -65,34 +64,44 @@ def kills(purine_run: str, folder: Path) -> None:
     for file in ("weights.safetensors", f"checkpoints/step-{steps:08}.purine"):
         assert (out / file).read_bytes() == (folder / "unbroken" / file).read_bytes(), file
     assert cut, "no kill fell within a checkpoint"
-    print(f"{KILLS} kills, {cut} within a checkpoint: the same bits after {steps} steps")
+    done = " ".join([f"{count} kills", *flags])
+    print(f"{done}, {cut} within a checkpoint: the same bits after {steps} steps")
 
 
 def resident(rank: "subprocess.Popen[str]") -> int:
     return int(Path(f"/proc/{rank.pid}/status").read_text().split("VmRSS:")[1].split()[0])
 
 
-def memory(purine_run: str, folder: Path, size: int) -> None:
+def memory(purine_run: str, folder: Path, size: int, flags: list[str]) -> None:
     command = [purine_run, "mlp", "--batch-size=8", "--threads=1", f"--steps={2 * LONG_RUN}"]
-    command += [f"--checkpoint-every={LONG_RUN // 100}", f"--out={folder}/long-{size}"]
+    command += [f"--checkpoint-every={LONG_RUN // 100}", f"--out={folder}/long-{size}", *flags]
     with started(job(size, command)) as ranks:
         sizes = []
         for step in (LONG_RUN // 5, LONG_RUN):
             wait_for(ranks[0], f"Saved step {step} ")
             sizes.append([resident(rank) for rank in ranks])
     for rank, (early, late) in enumerate(zip(*sizes, strict=True)):
-        print(f"rank {rank} of {size}: {early} KiB at step {LONG_RUN // 5}, {late} at {LONG_RUN}")
+        who = " ".join([f"rank {rank} of {size}", *flags])
+        print(f"{who}: {early} KiB at step {LONG_RUN // 5}, {late} at {LONG_RUN}")
         assert late - early < GROWTH
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("purine_run")
+    parser.add_argument("--kills", type=int, default=50, help="of each job (default: 50)")
+    parser.add_argument("--no-long-runs", action="store_true", help="do not watch memory")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        kills(options.purine_run, Path(scratch))
-        for size in (1, 3):
-            memory(options.purine_run, Path(scratch), size)
+    if options.kills < 1:
+        parser.error("--kills must be at least 1")
+    for flags in [], ["--shard"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            kills(options.purine_run, Path(scratch), options.kills, flags)
+    if options.no_long_runs:
+        return
+    for size, flags in (1, []), (3, []), (3, ["--shard"]):
+        with tempfile.TemporaryDirectory() as scratch:
+            memory(options.purine_run, Path(scratch), size, flags)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 //!
 //! A parser has a folder of sound files. An input's first byte picks one, and the rest takes its place.
 
+#[cfg(test)]
+mod mutations;
 mod peers;
 mod readers;
 mod seeds;
@@ -91,6 +93,8 @@ fn with_checksum(bytes: &[u8]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
 
     #[test]
@@ -103,6 +107,44 @@ mod tests {
             let refused = |seed: Vec<u8>| bench.read(&seed[..seed.len() / 2]).is_err();
             assert!(bench.seeds().any(refused), "{name}");
         }
+    }
+
+    /// Any error is a right answer. Both answers must occur, or the inputs have reached nothing.
+    /// `PURINE_FUZZ_ROUNDS` multiplies their number.
+    fn survives_mutations(name: &str, inputs: u64) {
+        let rounds = std::env::var("PURINE_FUZZ_ROUNDS").map_or(1, |text| text.parse().unwrap());
+        let bench = Bench::new(name);
+        let seeds: Vec<_> = bench.seeds().collect();
+        let mut refused = 0;
+        for (number, seed) in (0..rounds * inputs).zip(seeds.iter().cycle()) {
+            let mut rng = fastrand::Rng::with_seed(number);
+            let input = [&seed[..1], &mutations::mutated(&seed[1..], &mut rng)].concat();
+            let Ok(outcome) = catch_unwind(AssertUnwindSafe(|| bench.read(&input))) else {
+                panic!("{name} panicked on input {number}: {}", input.escape_ascii());
+            };
+            refused += u64::from(outcome.is_err());
+        }
+        assert!(0 < refused && refused < rounds * inputs, "{name} refused {refused} inputs");
+    }
+
+    #[test]
+    fn the_handshake_survives_mutations() {
+        survives_mutations("handshake", 1200);
+    }
+
+    #[test]
+    fn the_rendezvous_survives_mutations() {
+        survives_mutations("rendezvous", 60);
+    }
+
+    #[test]
+    fn the_launcher_and_its_agents_survive_mutations() {
+        survives_mutations("agents", 600);
+    }
+
+    #[test]
+    fn the_shard_service_survives_mutations() {
+        survives_mutations("service", 200);
     }
 
     /// Each file is named after its parser, and then after the fault that it once caused.

@@ -1,16 +1,18 @@
 //! Blocking calls that every worker makes, in the same order, built on ordinary messages.
 
+use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use crate::endpoint::{Receiver, Request};
 use crate::{Error, Job, Outgoing, Result, Role, Tag};
 
-const MAX_BYTES: u64 = 4 << 30;
+/// A call's bytes travel as messages of this size, and then a shorter one that ends them.
+const PART_BYTES: usize = 64 << 20;
 const ROUND_TRIPS: usize = 8;
 
 impl Job {
-    /// Gives every rank the bytes of rank 0, 4 GiB at most. Other ranks' arguments are ignored.
+    /// Gives every rank the bytes of rank 0. Other ranks' arguments are ignored.
     pub fn broadcast(&self, from_rank_0: Vec<u8>) -> Result<Vec<u8>> {
         match self.rank() {
             0 => self.tell(1..self.size(), Tag::BROADCAST, from_rank_0),
@@ -18,8 +20,7 @@ impl Job {
         }
     }
 
-    /// Gives each rank the bytes that `part` makes for it on rank 0, 4 GiB at most. No other rank
-    /// calls that.
+    /// Gives each rank the bytes that `part` makes for it on rank 0. No other rank calls that.
     pub fn scatter(&self, mut part: impl FnMut(usize) -> Vec<u8>) -> Result<Vec<u8>> {
         if self.rank() > 0 {
             return self.hear(0, Tag::SCATTER);
@@ -30,7 +31,7 @@ impl Job {
         Ok(part(0))
     }
 
-    /// Gives rank 0 the bytes of every rank, 4 GiB at most from each. The others get an empty list.
+    /// Gives rank 0 the bytes of every rank. The others get an empty list.
     pub fn gather(&self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         match self.rank() {
             0 => self.hear_all(Tag::GATHER, mine),
@@ -38,7 +39,7 @@ impl Job {
         }
     }
 
-    /// Gives every rank the bytes of every rank, 4 GiB at most from each.
+    /// Gives every rank the bytes of every rank.
     pub fn all_gather(&self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let others = (0..self.size()).filter(|&rank| rank != self.rank());
         self.hear_all(Tag::ALL_GATHER, self.tell(others, Tag::ALL_GATHER, mine)?)
@@ -80,15 +81,14 @@ impl Job {
         bytes: Vec<u8>,
     ) -> Result<Vec<u8>> {
         self.check_may_call()?;
-        if bytes.len() as u64 > MAX_BYTES {
-            self.abort(&format!("{} bytes are too many for a collective call", bytes.len()));
-            return Err(self.endpoint.why_closed());
-        }
         let bytes = Arc::new(bytes);
         let (done, results) = mpsc::channel();
         for to in ranks {
-            let message = Box::new(Shared { bytes: bytes.clone(), done: done.clone() });
-            self.endpoint.submit(Request::Send { to, tag, priority: 0, message });
+            for start in (0..=bytes.len()).step_by(PART_BYTES) {
+                let part = start..bytes.len().min(start + PART_BYTES);
+                let message = Box::new(Shared { bytes: bytes.clone(), part, done: done.clone() });
+                self.endpoint.submit(Request::Send { to, tag, priority: 0, message });
+            }
         }
         drop(done);
         results.iter().collect::<std::result::Result<(), Error>>()?;
@@ -104,6 +104,17 @@ impl Job {
 
     fn hear(&self, from: usize, tag: Tag) -> Result<Vec<u8>> {
         self.check_may_call()?;
+        let mut bytes = self.hear_part(from, tag)?;
+        let mut last_len = bytes.len();
+        while last_len == PART_BYTES {
+            let part = self.hear_part(from, tag)?;
+            last_len = part.len();
+            bytes.extend_from_slice(&part);
+        }
+        Ok(bytes)
+    }
+
+    fn hear_part(&self, from: usize, tag: Tag) -> Result<Vec<u8>> {
         let (channel, bytes) = mpsc::channel();
         self.endpoint.submit(Request::Receive { from, tag, receiver: Receiver::Whole(channel) });
         bytes.recv().map_err(|_| self.endpoint.why_closed())
@@ -120,12 +131,13 @@ impl Job {
 
 struct Shared {
     bytes: Arc<Vec<u8>>,
+    part: Range<usize>,
     done: mpsc::Sender<Result<()>>,
 }
 
 impl Outgoing for Shared {
     fn bytes(&self) -> &[u8] {
-        &self.bytes
+        &self.bytes[self.part.clone()]
     }
 
     fn done(self: Box<Self>, result: Result<()>) {

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import mlp
 
 import purine
 
@@ -55,3 +56,11 @@ def test_the_store_descends(follow):
     given = {"purine": purine, "optim": purine.optim, "weights": weights, "batches": [1, 2]}
     follow("docs/key-value-store.md", **given, gradient=lambda w, batch: np.full_like(w, batch))
     np.testing.assert_allclose(weights, 1 - 0.1 * 1 - 0.1 * (0.9 * 1 + 2), rtol=1e-6)
+
+
+def test_the_pages_on_jobs(follow, points):
+    given = {"purine": purine, "nn": purine.nn, "ops": purine.ops, "optim": purine.optim}
+    step = follow("docs/distributed.md", **given)["step"]
+    assert step(x=points[0])["loss"] > step(x=points[0])["loss"]
+    model = follow("docs/large-models.md", **given, model=mlp())["model"]
+    assert model.fit(points, epochs=5, verbose=False)["accuracy"][-1] > 0.9

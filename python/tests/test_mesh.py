@@ -1,4 +1,4 @@
-"""Replicated loops, collectives and replicas of pipelines give what one process does."""
+"""Replicated loops, collectives, shards and replicas of pipelines give what one process does."""
 
 import numpy as np
 import pytest
@@ -41,7 +41,22 @@ def pipeline(distributed):
     return [model.evaluate((x, x.argmax(1)))["loss"], *model.state_dict().values()]
 
 
-for run in own_loop, pipeline:
+def shards(distributed):
+    layer = nn.TransformerEncoderLayer(2, dim_feedforward=128, dropout=0.1)
+    net = nn.Sequential(nn.Embedding(9, 64), layer, lambda x: x.mean(1), nn.Linear(4))
+    model = purine.Model(net, ("length",), input_dtype="int64", threads=1)
+    parallel = purine.Parallel(shard=distributed, recompute=distributed)
+    model.configure(distributed=distributed, parallel=parallel)
+    texts = [np.arange(2 + index % 3) + index % 5 for index in range(22)]
+    data = {"x": texts, "y": x.argmax(1)}
+    batch = [4, 1, 2, 1][rank] if distributed else 8
+    for _ in range(2):
+        history = model.fit(data, epochs=1, batch_size=batch, validation_data=data, verbose=False)
+    measured = [history["val_loss"], model.evaluate(data)["loss"], model.predict({"x": texts})]
+    return [*measured, *model.state_dict().values()]
+
+
+for run in own_loop, pipeline, shards:
     for found, expected in zip(run(True), run(False), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 

@@ -12,6 +12,8 @@ use purine_cpu::{Cpu, Isa, Pool};
 use crate::{GpuOptions, Job, gpu, plan::GpuLane};
 
 const MAX_THREADS: usize = 1024;
+/// Set to 1, it makes any processor compute in bf16 when asked to, more slowly than in f32.
+const EMULATE_BF16: &str = "PURINE_EMULATE_BF16";
 
 type Cpus = Vec<Arc<Cpu>>;
 
@@ -35,7 +37,8 @@ pub fn check_device(device: Device) -> Result<()> {
 }
 
 fn has_bf16() -> bool {
-    Isa::chosen().is_ok_and(Isa::has_bf16)
+    let is_emulated = std::env::var_os(EMULATE_BF16).is_some_and(|value| value == "1");
+    is_emulated || Isa::chosen().is_ok_and(Isa::has_bf16)
 }
 
 fn device(pool: std::io::Result<Pool>) -> Result<Arc<Cpu>> {

@@ -168,6 +168,17 @@ impl Store {
         }
     }
 
+    /// The memory that its values take on a GPU, or else on the host.
+    pub fn bytes_on(&self, gpu: Option<&'static Gpu>) -> usize {
+        let bytes = |slot: &Slot| match slot {
+            Slot::Resident(entry) if gpu.is_none_or(|gpu| entry.is_on(gpu)) => {
+                entry.ty.bytes(0).ok()
+            }
+            _ => None,
+        };
+        self.entries().values().filter_map(bytes).sum()
+    }
+
     /// Forgets the values whose names pass the test, so that they start afresh.
     pub fn forget(&self, unwanted: impl Fn(&str) -> bool) {
         self.entries().retain(|name, _| !unwanted(name));
@@ -213,6 +224,10 @@ impl Entry {
 
     fn copies(&self) -> MutexGuard<'_, Copies> {
         self.copies.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_on(&self, gpu: &Gpu) -> bool {
+        self.copies().on_gpus.iter().any(|(memory, _)| std::ptr::eq(memory.gpu(), gpu))
     }
 
     /// The value's memory on a GPU.

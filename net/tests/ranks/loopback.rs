@@ -51,6 +51,17 @@ fn every_message_reaches_its_receive() {
 }
 
 #[test]
+fn a_collective_call_takes_more_bytes_than_one_of_its_messages_holds() {
+    const PART_BYTES: usize = 64 << 20;
+    let bytes = (0..=250).collect::<Vec<u8>>().repeat(PART_BYTES / 250);
+    on_each(&ranks::<2>(), |job| {
+        let expected = [&bytes[..PART_BYTES], &bytes[..PART_BYTES + 5]];
+        assert!(job.all_gather(expected[job.rank()].into()).unwrap() == expected);
+        assert_eq!(job.all_gather(vec![7]).unwrap(), [[7], [7]]);
+    });
+}
+
+#[test]
 fn messages_with_one_tag_match_in_order() {
     let [a, b] = ranks();
     let bytes = |i: u32| i.to_le_bytes().to_vec();

@@ -5,6 +5,10 @@ use std::fmt;
 /// Names a lower instruction set to use instead of the best one.
 const VARIABLE: &str = "PURINE_ISA";
 
+/// Whether a model stands in for the instructions of AVX-512.
+#[cfg(target_arch = "x86_64")]
+const MODELS_AVX512: bool = cfg!(feature = "avx512-model");
+
 /// An instruction set that this machine has. No other can be made, which is what makes it safe to
 /// call the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +35,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             (
                 Level::Avx512,
-                is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl"),
+                MODELS_AVX512
+                    || is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl"),
             ),
             #[cfg(target_arch = "aarch64")]
             (Level::Neon, std::arch::is_aarch64_feature_detected!("neon")),
@@ -47,7 +52,7 @@ impl Isa {
     pub fn has_bf16(self) -> bool {
         #[cfg(target_arch = "x86_64")]
         if self.0 == Level::Avx512 {
-            return is_x86_feature_detected!("avx512bf16");
+            return MODELS_AVX512 || is_x86_feature_detected!("avx512bf16");
         }
         false
     }

@@ -19,11 +19,9 @@ use purine_cuda::nccl::CONFIG;
 /// Lists the folders that hold `cublasLt.h`, `nccl.h` and what they include.
 const HEADERS: &str = "PURINE_TEST_CUDA_HEADERS";
 
-const PREAMBLE: &str = "\
-#include <cublasLt.h>
+const NCCL_PREAMBLE: &str = "\
 #include <limits.h>
 #include <nccl.h>
-#include <type_traits>
 constexpr ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
 ";
 
@@ -125,11 +123,6 @@ macro_rules! layouts {
     };
 }
 
-/// What must hold in C++.
-fn claims() -> Vec<String> {
-    [cublas_lt_claims(), nccl_claims()].concat()
-}
-
 fn nccl_claims() -> Vec<String> {
     let functions = functions!(
         ncclGetVersion(_),
@@ -224,7 +217,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 
 #[test]
 fn every_function_and_constant_that_is_used_is_among_the_claims() {
-    let claims = claims().join(" ");
+    let claims = [cublas_lt_claims(), nccl_claims()].concat().join(" ");
     let is_foreign = |word: &&str| {
         let is_nccls = word.strip_prefix("nccl").is_some_and(|rest| !rest.is_empty());
         let is_lts = ["cublasLt", "CUBLAS", "CUDA_"].iter().any(|start| word.starts_with(start));
@@ -236,13 +229,22 @@ fn every_function_and_constant_that_is_used_is_among_the_claims() {
 }
 
 #[test]
-fn nvidias_headers_agree_with_our_declarations() {
+fn cublas_lts_header_agrees_with_our_declarations() {
+    assert_hold_in_cpp("#include <cublasLt.h>\n", &cublas_lt_claims());
+}
+
+#[test]
+fn nccls_header_agrees_with_our_declarations() {
+    assert_hold_in_cpp(NCCL_PREAMBLE, &nccl_claims());
+}
+
+fn assert_hold_in_cpp(preamble: &str, claims: &[String]) {
     let Some(folders) = env::var_os(HEADERS) else {
         _ = writeln!(std::io::stderr(), "skipped checking NVIDIA's headers: {HEADERS} is not set");
         return;
     };
-    let mut source = String::from(PREAMBLE);
-    source.extend(claims().iter().map(|claim| format!("static_assert({claim}, \"{claim}\");\n")));
+    let mut source = format!("#include <type_traits>\n{preamble}");
+    source.extend(claims.iter().map(|claim| format!("static_assert({claim}, \"{claim}\");\n")));
     let mut compiler = Command::new("g++");
     compiler.args(["-std=c++17", "-fsyntax-only", "-xc++", "-"]).stdin(Stdio::piped());
     for folder in env::split_paths(&folders) {

@@ -44,6 +44,9 @@ pub struct Cluster {
     /// Move a layer, and those after it, to a place, as in nin2=1/cpu:0; may be repeated
     #[arg(long, value_name = "LAYER=PLACE", help_heading = PARALLELISM, value_delimiter = ',', value_parser = placed_layer)]
     place: Vec<(String, Place)>,
+    /// Run N copies of the pipeline that --place makes, in a job with N times its ranks
+    #[arg(long, value_name = "N", help_heading = PARALLELISM)]
+    replicas: Option<usize>,
     /// Cut each device's batch into N parts: to save memory, or with --place to form a pipeline
     #[arg(long, value_name = "N", help_heading = PARALLELISM, alias = "accumulate", default_value_t = 1)]
     micro_batches: usize,
@@ -142,6 +145,7 @@ impl Cluster {
         let flags = [
             (self.parallel_config.is_some(), "--parallel-config"),
             (!self.place.is_empty(), "--place"),
+            (self.replicas.is_some(), "--replicas"),
             (self.owner.is_some_and(|owner| owner.rank.0 > 0), "--owner"),
         ];
         flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
@@ -177,6 +181,7 @@ impl Cluster {
         (parallel.balance, parallel.owner) = (self.balance, self.owner);
         (parallel.places, parallel.micro_batches) = (self.place.clone(), self.micro_batches);
         (parallel.sync_batch_norm, parallel.wire) = (self.sync_bn, self.wire_dtype);
+        parallel.replicas = self.replicas;
         parallel.recompute = self.recompute;
         parallel.shard = self.shard;
         Ok(parallel)

@@ -60,8 +60,8 @@ pub enum Tool {
         #[arg(long, requires = "ranks")]
         shard: bool,
         /// Show the graph after a pass: prune, collectives, simplify, fold, stage, copies, precision, decompose,
-        /// lower, parts, duplicates, derive, epilogues, recompute, fuse, rematerialise, group, detach, order,
-        /// commit or streams
+        /// lower, parts, duplicates, pack, derive, epilogues, recompute, fuse, rematerialise, group, detach,
+        /// order, commit or streams
         #[arg(long, value_name = "PASS")]
         after: Option<String>,
         /// List what a step launches on a device that need not be present: cpu, or a GPU such as sm_90

@@ -3,7 +3,10 @@
 use purine_compile::collective::{Group, is_collective, nccl::Clique};
 use purine_core::{Device, Error, Graph, Rank, Result};
 
-use super::mesh::{Axis, Mesh};
+use super::{
+    Placement, Updates, Wire,
+    mesh::{Axis, Mesh},
+};
 use crate::{Job, gpu::is_gpu, machine::Machine};
 
 /// It is of the same kind on all ranks.
@@ -18,18 +21,18 @@ pub enum Carrier {
 }
 
 /// What a rank would have NCCL do.
-pub struct Wish {
+struct Wish {
     /// As [`GpuOptions::nccl`](crate::GpuOptions::nccl).
-    pub nccl: Option<bool>,
+    nccl: Option<bool>,
     /// What rules it out, if anything does. All ranks must give the same.
-    pub obstacle: Option<&'static str>,
-    pub group: Group,
-    pub device: Device,
+    obstacle: Option<&'static str>,
+    group: Group,
+    device: Device,
 }
 
 impl Carrier {
     /// Starts NCCL if it is wanted and can be used. All ranks call this together.
-    pub fn choose(job: &Job, Wish { nccl, obstacle, group, device }: Wish) -> Result<Self> {
+    fn choose(job: &Job, Wish { nccl, obstacle, group, device }: Wish) -> Result<Self> {
         if job.size() == 1 {
             return Ok(Self::Messages);
         }
@@ -55,6 +58,27 @@ impl Carrier {
             }
             Err(why) => Ok(Self::Fallback(why)),
         })
+    }
+
+    /// For the replicas of a model that is trained. All ranks call this together.
+    pub fn for_training(placement: &Placement, machine: &Machine) -> Result<Self> {
+        let Placement { job, parallel, mesh, own_gpu, .. } = placement;
+        let obstacles = [
+            (parallel.updates != Updates::Synchronous, "the updates are asynchronous"),
+            (parallel.owner.is_some(), "one place owns all parameters"),
+            (job.servers() > 0, "servers own the parameters"),
+            (
+                parallel.wire != Wire::F32 || parallel.two_bit.is_some(),
+                "the gradients are compressed",
+            ),
+        ];
+        let wish = Wish {
+            nccl: machine.gpu.nccl,
+            obstacle: obstacles.into_iter().find_map(|(holds, what)| holds.then_some(what)),
+            group: mesh.group(Axis::Replicas),
+            device: own_gpu.unwrap_or_default(),
+        };
+        Self::choose(job, wish)
     }
 
     /// For a step that is wired by hand, on its first GPU. All ranks call this together.

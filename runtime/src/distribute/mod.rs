@@ -3,6 +3,7 @@
 //! The ranks form a [`mesh`] of replicas and stages. A replica's batch is split among its devices, and
 //! its graph is cut into stages at the edges between its [`places`]. Collectives complete its [`sums`]
 //! over samples, take its gradients in [`slices`] to their [`owners`], and bring the weights back.
+//! Where NCCL is their [`carrier`], there are no owners, and each replica is a [`mirror`] of the others.
 //! A replica that keeps no weights but its own slices is wired in [`shard`].
 
 mod agreement;
@@ -12,6 +13,7 @@ mod feeding;
 mod holdings;
 mod kv;
 mod mesh;
+mod mirror;
 mod options;
 mod owners;
 mod placement;
@@ -37,6 +39,7 @@ pub use carrier::Carrier;
 pub use holdings::Holdings;
 pub use kv::KvStore;
 pub use mesh::Mesh;
+use mirror::Gradient;
 pub use options::{Parallel, Updates, Wire, Worker};
 use owners::Owners;
 pub use placement::{MAX_BATCH, Placement, PlacementRequest};
@@ -88,9 +91,19 @@ pub fn distribute<'a>(
     placement: &'a Placement,
 ) -> Result<Local<'a>> {
     register_ops()?;
-    if let Some(shards) = &placement.shards {
-        return shard::step(graph, optimizer, placement, shards);
-    }
+    let local = match &placement.shards {
+        Some(shards) => shard::step(graph, optimizer, placement, shards)?,
+        None => with_whole_weights(graph, optimizer, placement)?,
+    };
+    Ok(Local { graph: nccl::lower(local.graph, placement.carrier.clique())?, ..local })
+}
+
+/// As [`distribute`], for a placement without shards.
+fn with_whole_weights<'a>(
+    graph: &Graph,
+    optimizer: Option<&'a Optimizer>,
+    placement: &'a Placement,
+) -> Result<Local<'a>> {
     let mesh = placement.mesh;
     let me = placement.job.me();
     let mut graph = graph.clone();
@@ -102,7 +115,9 @@ pub fn distribute<'a>(
             add_updates(&mut graph, optimizer, loss)?;
         }
     }
-    let graph = at_home(&prune(&graph)?, placement.home_of(mesh.first_of(me)).into())?;
+    let home = placement.home_of(mesh.first_of(me)).into();
+    let whole = at_home(&graph, home)?;
+    let graph = prune(&whole)?;
     let in_step = optimizer.is_none() || !placement.is_asynchronous();
     let mut replica = split(&graph, placement, me, mesh.replicas > 1 && in_step)?;
     if placement.job.size() == 1 {
@@ -127,6 +142,20 @@ pub fn distribute<'a>(
         return Ok(Local { graph: local, holdings, owners: None });
     };
 
+    if placement.carrier.clique().is_some() {
+        let blobs = take_gradients(&mut local, &HashSet::new(), &site)?;
+        let gradients = parameters.iter().zip(blobs).map(|((parameter, _), blob)| {
+            let is_complete = complete.contains(&format!("{GRADIENT}{parameter}"));
+            Gradient { parameter, blob, is_complete }
+        });
+        let gradients: Vec<_> = gradients.collect();
+        let local = mirror::wire(&whole, &local, &gradients, optimizer, placement, &sums)?;
+        if mesh.stages > 1 && mesh.replica() == 0 {
+            holdings.tensors = local.states().map(|(state, _)| state.name.clone()).collect();
+        }
+        return Ok(Local { graph: local, holdings, owners: None });
+    }
+
     // Postponing keeps activations that both of these options are meant to free.
     if placement.parallel.micro_batches == 1 && !placement.parallel.recompute {
         local = postpone::postpone_first_gradients(&local, &gradients(&local))?;
@@ -136,7 +165,7 @@ pub fn distribute<'a>(
     let grads = take_gradients(&mut local, &complete, &site)?;
     let own_samples = placement.parts(me).iter().map(|part| part.share.len).sum();
     let samples = if in_step { placement.batch() } else { own_samples };
-    let owners = Owners::new(placement, optimizer, parameters, samples, site)?;
+    let owners = Owners::new(placement, optimizer, parameters, samples)?;
     if owners.are_services {
         owners.wire_served(&mut local, &grads)?;
     } else {
@@ -247,6 +276,12 @@ fn gradients(graph: &Graph) -> Vec<BlobId> {
 fn urgent_site(placement: &Placement) -> Site {
     let place = Place::from(placement.home_of(placement.job.me())).host();
     Site { path: "optimizer".into(), place, urgent: true, ..Site::default() }
+}
+
+/// Where this rank keeps its slices and updates them: on its GPU, if it has one.
+fn owner_site(placement: &Placement) -> Site {
+    let site = urgent_site(placement);
+    placement.own_gpu.map_or(site.clone(), |gpu| site.on(gpu.into()))
 }
 
 /// Moves whatever was given no place of its own.

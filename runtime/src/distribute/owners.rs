@@ -16,10 +16,12 @@ use super::{
     Placement, Updates,
     holdings::Piece,
     mesh::Axis,
+    owner_site,
     portion::Portion,
     service::{Rule, Table, Terms},
     slices::{self, Bucket, Slice},
     sums::{SumOverRanks, Sums},
+    urgent_site,
 };
 
 /// What the replicas of a stage agree on about its parameters.
@@ -35,7 +37,7 @@ pub struct Owners<'a> {
     /// The codes of gradients and of weights.
     pub up: Option<Code>,
     pub down: Option<Code>,
-    /// Where the urgent ops run.
+    /// Where the slices are summed and updated.
     pub site: Site,
 }
 
@@ -52,7 +54,6 @@ impl<'a> Owners<'a> {
         optimizer: &'a Optimizer,
         parameters: Vec<(String, BlobType)>,
         samples: usize,
-        site: Site,
     ) -> Result<Self> {
         let parallel = &placement.parallel;
         let (servers, apart) = (placement.servers(), placement.is_asynchronous());
@@ -70,6 +71,7 @@ impl<'a> Owners<'a> {
         let two_bit = |threshold: f32| Code::TwoBit(threshold / samples.max(1) as f32);
         let up = parallel.two_bit.map(two_bit).or(down);
         let are_services = by_servers || apart;
+        let site = if are_services { urgent_site(placement) } else { owner_site(placement) };
         Ok(Self { placement, optimizer, group, parameters, slices, are_services, up, down, site })
     }
 

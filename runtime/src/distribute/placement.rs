@@ -6,8 +6,11 @@ use purine_core::{Device, Graph, Place, Rank, Result, Share, bail, ensure, passe
 use purine_data::Dataset;
 use serde::{Deserialize, Serialize};
 
-use super::{Parallel, Updates, Worker, mesh::Mesh, places, service, shard::Shards};
-use crate::Job;
+use super::{
+    Carrier, Parallel, Updates, Worker, carrier::first_gpu, mesh::Mesh, places, service,
+    shard::Shards,
+};
+use crate::{Job, gpu::is_gpu};
 
 pub const MAX_BATCH: usize = 1 << 40;
 
@@ -24,6 +27,9 @@ pub struct Placement {
     pub fed: Vec<Rank>,
     /// If each rank keeps only some slices of the weights.
     pub shards: Option<Arc<Shards>>,
+    /// The GPU that sums and updates this rank's weights, if one does.
+    pub own_gpu: Option<Device>,
+    pub carrier: Carrier,
 }
 
 /// What this rank wants placed, and how.
@@ -86,12 +92,15 @@ impl Placement {
             workers: list,
             fed: job.ranks().filter(|rank| offers[rank.0 as usize].fed).collect(),
             shards: None,
+            own_gpu: None,
+            carrier: Carrier::Messages,
         };
         if !placement.listed {
             let first_stages = offers.iter().step_by(mesh.stages);
             placement.workers = first_stages.flat_map(|offer| offer.workers.clone()).collect();
         }
         job.agree(placement.check().and_then(|()| placement.shard_if_asked(request.graph)))?;
+        placement.own_gpu = placement.find_own_gpu(request.graph)?;
         if placement.is_asynchronous() && placement.servers().is_empty() {
             service::start(job)?;
         }
@@ -106,8 +115,7 @@ impl Placement {
         let worker = |rank| Worker { place: Place { rank, device: Device::default() }, batch };
         let workers = job.ranks().step_by(mesh.stages).map(worker).collect();
         let parallel = request.parallel.clone();
-        let mut placement =
-            Self { job, parallel, mesh, workers, listed: false, fed: Vec::new(), shards: None };
+        let mut placement = Self { parallel, mesh, ..Self::of_workers(job, workers) };
         placement.check()?;
         placement.shard_if_asked(request.graph).map(|()| placement)
     }
@@ -120,18 +128,28 @@ impl Placement {
         Ok(())
     }
 
+    /// Rank 0 of a job that is not there, in which so many ranks have this one's devices and samples.
+    pub fn repeated(&self, ranks: usize) -> Self {
+        let job = Job::imagined(ranks);
+        let own = self.workers.iter().filter(|worker| worker.place.rank == self.job.me());
+        let moved_to =
+            |rank| own.clone().map(move |&it| Worker { place: Place { rank, ..it.place }, ..it });
+        Self {
+            workers: job.ranks().flat_map(moved_to).collect(),
+            mesh: Mesh::of_replicas(&job),
+            job,
+            fed: Vec::new(),
+            shards: None,
+            ..self.clone()
+        }
+    }
+
     /// Each rank of a job has so many samples, and batch norm sees them all.
     pub fn of_batches(job: &Job, batches: &[usize]) -> Self {
         let worker = |(rank, &batch)| Worker { place: Place { rank, ..Place::default() }, batch };
-        Self {
-            job: job.clone(),
-            parallel: Parallel { sync_batch_norm: true, ..Parallel::default() },
-            mesh: Mesh::of_replicas(job),
-            workers: job.ranks().zip(batches).map(worker).collect(),
-            listed: false,
-            fed: Vec::new(),
-            shards: None,
-        }
+        let parallel = Parallel { sync_batch_norm: true, ..Parallel::default() };
+        let workers = job.ranks().zip(batches).map(worker).collect();
+        Self { parallel, ..Self::of_workers(job.clone(), workers) }
     }
 
     /// One device of this process, with no job.
@@ -139,16 +157,32 @@ impl Placement {
         let Parallel { micro_batches, recompute, .. } = self.parallel;
         let parallel = Parallel { micro_batches, recompute, ..Parallel::default() };
         let workers = vec![Worker { place: device.into(), batch }];
-        let job = Job::default();
+        Self { parallel, ..Self::of_workers(Job::default(), workers) }
+    }
+
+    /// Plain replicas, which exchange messages.
+    fn of_workers(job: Job, workers: Vec<Worker>) -> Self {
         Self {
             mesh: Mesh::of_replicas(&job),
             job,
-            parallel,
+            parallel: Parallel::default(),
             workers,
             listed: false,
             fed: Vec::new(),
             shards: None,
+            own_gpu: None,
+            carrier: Carrier::Messages,
         }
+    }
+
+    /// This rank's home if that is a GPU, or else the first GPU that a layer of its stage is on.
+    fn find_own_gpu(&self, graph: &Graph) -> Result<Option<Device>> {
+        let home = Some(self.home_of(self.job.me())).filter(|&home| is_gpu(home));
+        if home.is_some() || self.parallel.owner.is_some() {
+            return Ok(home);
+        }
+        let placed = places::move_layers(graph, &self.parallel.places)?;
+        Ok(first_gpu(&placed, |stage| stage == self.mesh.stage()))
     }
 
     fn check(&self) -> Result<()> {
@@ -233,11 +267,13 @@ impl Placement {
         if parts.is_empty() {
             parts.push(Part { share: Share { start, len: 0 }, place: None });
         }
-        if self.shards.is_some() { self.padded(&parts) } else { parts }
+        let is_in_lockstep = self.shards.is_some() || self.carrier.clique().is_some();
+        if is_in_lockstep { self.padded(&parts) } else { parts }
     }
 
-    /// Sharded weights are gathered for each micro-batch, so every device needs as many of those. The
-    /// empty ones that this adds lie past the end of the batch, where each can have a share of its own.
+    /// Sharded weights are gathered for each micro-batch, and NCCL needs one order on all ranks, so
+    /// every device needs as many micro-batches. The empty ones that this adds lie past the end of the
+    /// batch, where each can have a share of its own.
     fn padded(&self, parts: &[Part]) -> Vec<Part> {
         let largest = self.workers.iter().map(|worker| worker.batch).max().unwrap_or(1);
         let count = self.parallel.micro_batches.min(largest);

@@ -1,6 +1,6 @@
 //! Finds the settings with which a step that has run out of memory would fit, by compiling it with each.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use memmap2::MmapMut;
 use purine_compile::{Target, compile, cost::StepCost};
@@ -8,13 +8,20 @@ use purine_core::{DType, Error, ErrorKind, Graph, Hint, Rank, Result, Setting, S
 use purine_cuda::Gpu;
 use purine_ops::optim::Optimizer;
 
-use super::{Placement, distribute};
-use crate::{executor::at_sizes, gpu, machine::Machine, plan::Plan};
+use super::{Placement, distribute, is_sharded};
+use crate::{executor::at_sizes, gpu, machine::Machine, plan::Plan, store::Store};
 
 /// The part of a memory that a step may fill. The program, its data and validation need the rest.
 const USABLE: f64 = 0.9;
 /// Micro-batches are not tried if they would give a step more ops than this.
 const MAX_OPS: usize = 1 << 15;
+/// The sizes of job that may be named, for weights that need more ranks than there are.
+const LARGER_JOBS: [usize; 8] = [2, 4, 8, 16, 32, 64, 128, 256];
+/// How many of those are tried, from the first that has a chance.
+const JOBS_TRIED: usize = 3;
+/// A replica holds at most so many values for each weight: itself, its owner's copy, its gradient,
+/// that from another rank, two moments and an average.
+const COPIES_OF_WEIGHTS: f64 = 7.0;
 
 /// A step as [`Bound::new`](super::Bound::new) is given it, with settings that can be changed.
 #[derive(Clone)]
@@ -24,13 +31,16 @@ pub struct Trial<'a> {
     /// The largest value of each named size.
     sizes: Sizes,
     placement: Placement,
-    target: Target,
+    machine: Arc<Machine>,
+    /// What the step that failed has left here, any other would use again.
+    store: &'a Store,
 }
 
 /// A setting that saves memory and keeps the batch.
 #[derive(Clone, Copy)]
 enum Switch {
     Recompute,
+    Shard,
     Bf16,
 }
 
@@ -46,6 +56,7 @@ impl Switch {
     fn setting(self) -> Setting {
         match self {
             Self::Recompute => Setting::on("recompute"),
+            Self::Shard => Setting::on("shard"),
             Self::Bf16 => Setting::to("dtype", "bf16"),
         }
     }
@@ -56,10 +67,11 @@ impl<'a> Trial<'a> {
         graph: &'a Graph,
         optimizer: Option<&'a Optimizer>,
         placement: &Placement,
-        machine: &Machine,
+        (machine, store): (&Arc<Machine>, &'a Arc<Store>),
         sizes: Sizes,
     ) -> Self {
-        Self { graph, optimizer, sizes, placement: placement.clone(), target: machine.target() }
+        let placement = placement.clone();
+        Self { graph, optimizer, sizes, placement, machine: machine.clone(), store }
     }
 
     /// Gives an error a hint for each way to make this step fit, if its size is the error's cause.
@@ -80,11 +92,14 @@ impl<'a> Trial<'a> {
         if hints.is_empty() && switches.len() > 1 {
             hints.extend(self.hint(&switches));
         }
+        if hints.is_empty() {
+            hints.extend(self.more_ranks_hint());
+        }
         if let Some((batch, demand)) = self.largest_batch()? {
             hints.extend(self.micro_batches_hint(batch));
             hints.push(self.batch_hint(batch, demand, &[]));
         } else if hints.is_empty() {
-            let thrifty = self.with(&switches);
+            let thrifty = self.with(&switches)?;
             hints.push(match thrifty.largest_batch()? {
                 Some((batch, demand)) => self.batch_hint(batch, demand, &switches),
                 None => {
@@ -98,27 +113,35 @@ impl<'a> Trial<'a> {
 
     fn unused_switches(&self) -> Vec<Switch> {
         let trains = self.optimizer.is_some();
+        let Placement { job, parallel, .. } = &self.placement;
         let switches = [
-            (Switch::Recompute, trains && !self.placement.parallel.recompute),
-            (Switch::Bf16, self.target.gpu.dtype == DType::F32),
+            (Switch::Recompute, trains && !parallel.recompute),
+            (Switch::Shard, job.size() > 1 && !parallel.shard),
+            (Switch::Bf16, self.machine.target().gpu.dtype == DType::F32),
         ];
         let unused = switches.into_iter().filter(|&(_, is_unused)| is_unused);
-        let saves = |&switch: &Switch| match (self.count(), self.with(&[switch]).count()) {
-            (Ok((_, without)), Ok((_, with))) => with.fullness < without.fullness,
-            _ => false,
+        let Ok((_, without)) = self.count() else { return Vec::new() };
+        let saves = |&switch: &Switch| {
+            let counted = self.with(&[switch]).and_then(|changed| changed.count());
+            counted.is_ok_and(|(_, with)| with.fullness < without.fullness)
         };
         unused.map(|(switch, _)| switch).filter(saves).collect()
     }
 
-    fn with(&self, switches: &[Switch]) -> Self {
+    /// Fails if a switch cannot be combined with the other settings.
+    fn with(&self, switches: &[Switch]) -> Result<Self> {
         let mut changed = self.clone();
         for switch in switches {
             match switch {
                 Switch::Recompute => changed.placement.parallel.recompute = true,
-                Switch::Bf16 => changed.target.gpu.dtype = DType::BF16,
+                Switch::Shard => {
+                    changed.placement.parallel.shard = true;
+                    changed.placement.shard_if_asked(self.graph)?;
+                }
+                Switch::Bf16 => changed.machine = self.machine.with_dtype(DType::BF16)?.into(),
             }
         }
-        changed
+        Ok(changed)
     }
 
     /// The batch size as the user gives it: rank 0's, unless a list has every device's.
@@ -145,8 +168,27 @@ impl<'a> Trial<'a> {
     }
 
     fn hint(&self, switches: &[Switch]) -> Option<Hint> {
-        let demand = self.with(switches).fit()?;
+        let demand = self.with(switches).ok()?.fit()?;
         Some(fits_with("It", switches.iter().map(|switch| switch.setting()).collect(), demand))
+    }
+
+    /// Sharding over a larger job, in which each rank has the memory and the batch of this one.
+    fn more_ranks_hint(&self) -> Option<Hint> {
+        let graph = self.graph;
+        let weights = graph.blobs().filter(|&blob| is_sharded(graph, blob));
+        let weights: f64 = weights.filter_map(|it| Some(graph[it].ty.bytes(0).ok()? as f64)).sum();
+        let (_, demand) = self.count().ok()?;
+        let room = demand.bytes as f64 / demand.fullness;
+        let undivided = (demand.bytes as f64 - COPIES_OF_WEIGHTS * weights).max(0.0);
+        let has_a_chance = |&ranks: &usize| {
+            ranks > self.placement.job.size() && undivided + weights / ranks as f64 <= room
+        };
+        LARGER_JOBS.into_iter().filter(has_a_chance).take(JOBS_TRIED).find_map(|ranks| {
+            let larger = Self { placement: self.placement.repeated(ranks), ..self.clone() };
+            let bytes = memory::describe(larger.with(&[Switch::Shard]).ok()?.fit()?.bytes);
+            let sentence = format!("On {ranks} ranks it would fit with {{}}, in {bytes} on each");
+            Some(Hint::new(sentence, [Switch::Shard.setting()]))
+        })
     }
 
     /// `fitting` is a batch size that fits. Parts of that size need a little more, for their sums.
@@ -177,7 +219,7 @@ impl<'a> Trial<'a> {
         let local = distribute(self.graph, self.optimizer, &self.placement)?.graph;
         let local = if self.sizes.is_empty() { local } else { at_sizes(&local, &self.sizes)? };
         let recompute = self.placement.parallel.recompute;
-        let graph = compile(&local, &Target { recompute, ..self.target })?;
+        let graph = compile(&local, &Target { recompute, ..self.machine.target() })?;
 
         let devices = BTreeSet::from_iter(graph.blobs().map(|blob| graph[blob].place.device));
         let mut demands = Vec::new();
@@ -194,7 +236,7 @@ impl<'a> Trial<'a> {
             on_host = on_host.saturating_add(graph[blob].ty.bytes(0)?);
         }
         let fuller = |a: Demand, b: Demand| if a.fullness < b.fullness { b } else { a };
-        Ok((graph, demands.into_iter().fold(Demand::of(on_host, room_on_host()), fuller)))
+        Ok((graph, demands.into_iter().fold(self.demand_on_host(on_host), fuller)))
     }
 
     /// The step's demand with its kernels' scratch space, if the step can run and fits.
@@ -204,8 +246,17 @@ impl<'a> Trial<'a> {
         if gpu::uses_gpus(&graph) {
             return Some(counted);
         }
-        let [arenas, state] = Plan::new(graph, self.placement.batch(), &self.target).ok()?.memory();
-        Some(Demand::of(arenas.saturating_add(state), room_on_host())).filter(|it| it.fits())
+        let plan = Plan::new(graph, self.placement.batch(), &self.machine.target()).ok()?;
+        let [arenas, state] = plan.memory();
+        Some(self.demand_on_host(arenas.saturating_add(state))).filter(|it| it.fits())
+    }
+
+    /// The ranks on a machine share its memory, and `ulimit -v` may leave each of them less.
+    fn demand_on_host(&self, bytes: usize) -> Demand {
+        let installed = most_bytes(|bytes| memory::check(bytes, "").is_ok());
+        let granted = most_bytes(|bytes| MmapMut::map_anon(bytes).is_ok());
+        let share = installed / self.placement.job.local_size();
+        Demand::of(bytes, share.min(granted.saturating_add(self.store.bytes_on(None))))
     }
 
     /// Adds the largest workspace that cuBLAS or cuDNN is given to the bytes of blobs and state.
@@ -215,7 +266,7 @@ impl<'a> Trial<'a> {
         if graph.ops().any(|op| graph[op].op.name() == "convolution") {
             workspace = (total / 8).clamp(workspace, 1 << 30);
         }
-        Ok(Demand::of(bytes.saturating_add(workspace), free))
+        Ok(Demand::of(bytes.saturating_add(workspace), free + self.store.bytes_on(Some(gpu))))
     }
 }
 
@@ -229,9 +280,8 @@ impl Demand {
     }
 }
 
-/// The most bytes that the machine has and would grant, which `ulimit -v` may make fewer.
-fn room_on_host() -> usize {
-    let is_granted = |bytes| memory::check(bytes, "").is_ok() && MmapMut::map_anon(bytes).is_ok();
+/// The largest size that is granted.
+fn most_bytes(is_granted: impl Fn(usize) -> bool) -> usize {
     let bits = (0..isize::MAX.ilog2()).rev().map(|exponent| 1 << exponent);
     bits.fold(0, |room, bit| if is_granted(room + bit) { room + bit } else { room })
 }

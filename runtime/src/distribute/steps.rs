@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use purine_compile::collective::codec::Code;
+use purine_compile::collective::{codec::Code, nccl::Clique};
 use purine_core::{Graph, Rank, Result, Share, Sizes, Tensor};
 use purine_ops::optim::{Optimizer, RATE};
 
@@ -42,6 +42,8 @@ pub struct Bound {
     served: Option<Served>,
     /// If the ranks do not wait for each other: this one's samples.
     apart: Option<Vec<Share>>,
+    /// If NCCL carries its collectives, until the ranks have compared those.
+    unchecked: Option<Clique>,
 }
 
 /// Which samples a step takes.
@@ -102,7 +104,8 @@ impl Bound {
             holdings.deal(store)?;
             owners.round_replica(store)?;
         }
-        Ok(Self { executor, holdings, job, batch, varying, served, apart })
+        let unchecked = placement.carrier.clique().cloned();
+        Ok(Self { executor, holdings, job, batch, varying, served, apart, unchecked })
     }
 
     /// The most samples of a step, on all ranks together.
@@ -121,7 +124,8 @@ impl Bound {
         cancel: &Cancel,
         drive: impl FnOnce(&mut Steps) -> Result<T>,
     ) -> Result<T> {
-        let Self { executor, holdings, job, batch, varying, served, apart } = self;
+        let Self { executor, holdings, job, batch, varying, served, apart, unchecked } = self;
+        job.compare_launches(unchecked.take().as_ref(), executor.graph())?;
         let [flag, rate_input] = control_inputs(executor.graph());
         let (served, shares) = (holdings.table.as_ref().zip(served.as_ref()), apart.as_deref());
         let stop = &Arc::new(AtomicBool::new(false));

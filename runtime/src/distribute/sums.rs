@@ -31,6 +31,8 @@ impl SumOverRanks {
     pub const STOP: Self = Self { number: 0, axis: Axis::All };
     /// The sum of the gradients' squares.
     pub const NORM: Self = Self { number: 1, axis: Axis::All };
+    /// The same, where each replica of a pipeline has its stage's whole gradients.
+    pub const NORM_OF_STAGES: Self = Self { axis: Axis::Stages, ..Self::NORM };
     /// The learning rate that rank 0 is fed.
     pub const RATE: Self = Self { number: 2, axis: Axis::All };
 

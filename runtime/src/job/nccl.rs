@@ -11,7 +11,7 @@ use purine_compile::collective::{
     Group,
     nccl::{Clique, outline},
 };
-use purine_core::{Device, Error, Graph, Result, bail, ensure};
+use purine_core::{Device, Error, Graph, Result, Setting, bail, ensure};
 use purine_cuda::{
     Gpu,
     nccl::{self, Communicator, Membership, UniqueId},
@@ -154,8 +154,11 @@ impl Job {
         let compared = || {
             let name = self.name(leader);
             let are_alike = leaders[leader].as_ref() == Some(&launches);
-            ensure!(are_alike, "its collectives are not those of {name}");
-            Ok(())
+            let refusal = Error::input(format_args!(
+                "its collectives are not those of {name}, or come in another order, which NCCL \
+                 cannot follow"
+            ));
+            if are_alike { Ok(()) } else { Err(refusal.hint("Try {}", [Setting::off("nccl")])) }
         };
         self.agree(compared())
     }

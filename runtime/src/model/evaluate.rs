@@ -76,12 +76,11 @@ impl Evaluator {
         let unchanged = Augmentation { seed, ..Augmentation::default() };
         let graph = model.loading(&for_inference(&graph)?, &dataset, unchanged, normalization)?;
         placement.resize(placement.batch().min(dataset.len()));
+        let resources = (&model.machine, &model.store);
         let explain = |error| {
-            Trial::new(&graph, None, &placement, &model.machine, dataset.largest_sizes())
-                .explain(error)
+            Trial::new(&graph, None, &placement, resources, dataset.largest_sizes()).explain(error)
         };
-        let step = Bound::new(&graph, None, &placement, (&model.machine, &model.store), seed)
-            .map_err(explain)?;
+        let step = Bound::new(&graph, None, &placement, resources, seed).map_err(explain)?;
         Ok(Self {
             batches: dataset.batches(step.batch()),
             step,

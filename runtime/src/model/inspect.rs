@@ -200,11 +200,16 @@ impl<'a> Inspection<'a> {
         ))
     }
 
-    /// The nodes and edges of the step's plan, for the project's own simulation. The format may change.
+    /// The step's plan, for the project's own benchmarks.
+    #[doc(hidden)]
+    pub fn planned(&self) -> Result<Plan> {
+        self.plan(&on_one_rank(&self.specialised(&self.step.0)?)?)
+    }
+
+    /// The nodes and edges of that plan, for the project's own simulation. The format may change.
     #[doc(hidden)]
     pub fn nodes(&self) -> Result<String> {
-        let step = on_one_rank(&self.specialised(&self.step.0)?)?;
-        super::nodes::json_lines(&self.plan(&step)?)
+        super::nodes::json_lines(&self.planned()?)
     }
 
     /// The bi-graph, for Graphviz.

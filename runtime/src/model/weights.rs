@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, path::Path, sync::OnceLock};
 
-use purine_core::{Context, Result, bail, file::Tensors};
+use purine_core::{Context, Result, bail, file::Tensors, memory};
 use purine_data::{Dataset, Normalization, table::Encoding};
 use purine_interchange::weights::{self, Weights, fitted};
 use purine_ops::zoo;
@@ -75,6 +75,8 @@ impl Model {
     pub(crate) fn initialise_where(&self, seed: u64, wanted: impl Fn(&str) -> bool) -> Result<()> {
         let lacks = |name: &str| self.has_weight(name) && !self.store.has(name) && wanted(name);
         let weights: Vec<_> = self.graph.states().filter(|(state, _)| lacks(&state.name)).collect();
+        let sizes = weights.iter().filter_map(|&(_, blob)| self.graph[blob].ty.bytes(0).ok());
+        memory::check(sizes.fold(0, usize::saturating_add), "the model")?;
         let outcomes: Vec<_> = weights.iter().map(|_| OnceLock::new()).collect();
         self.machine.cpus(1)?[0].pool.for_each(weights.len(), |index| {
             let (state, blob) = weights[index];

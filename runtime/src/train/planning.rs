@@ -103,7 +103,8 @@ pub fn with_remedies(
     let step = training_graph(model, train, &progress.recipe, &Request::default());
     let Ok((graph, _)) = step else { return error };
     let (optimizer, placement) = as_run(train, progress, placement);
-    Trial::new(&graph, Some(&optimizer), &placement, &model.machine, train.largest_sizes())
+    let resources = (&model.machine, &model.store);
+    Trial::new(&graph, Some(&optimizer), &placement, resources, train.largest_sizes())
         .explain(error)
 }
 

@@ -14,12 +14,12 @@ use super::{
     balance::balance,
     folder::Folder,
     monitor::Monitor,
-    planning::check_batch_norms,
+    planning::{check_batch_norms, with_remedies},
     progress::{Progress, differences},
 };
 use crate::{
     Model,
-    distribute::{Placement, Shards, Worker},
+    distribute::{Carrier, Placement, Shards, Worker, stages_of},
     metric::Request,
     model::{Drawn, augmentation_of, compare_with_rank_0, share_unsharded_state},
 };
@@ -108,16 +108,8 @@ impl Start {
         if job.rank() > 0 {
             progress.tallies = Default::default();
         }
-        share_unsharded_state(model, recipe.seed)?;
         if let Some(notice) = train.movement_notice(&augmentation_of(&recipe)) {
             fit.tell(Event::Notice(&notice));
-        }
-        if !orders.resumed
-            && !progress.drawn.is_nothing()
-            && model.graph.find(State::CLOCK).is_some()
-        {
-            let clock = Tensor::new(&[2], vec![recipe.seed as i64, progress.drawn.steps as i64])?;
-            model.store.set(&[(State::CLOCK.into(), clock)].into())?;
         }
 
         let batch = if orders.resumed { fit.applied_to(&recipe).batch_size } else { own_batch };
@@ -131,8 +123,10 @@ impl Start {
             balance(model, &train, &recipe, &mut placement, fit)?;
         }
         job.agree(check_batch_norms(model, &train, &placement, fit))?;
-        if let Some(shards) = &placement.shards {
-            deal_shards(model, shards, recipe.seed)?;
+        placement.carrier = Carrier::for_training(&placement, &model.machine)?;
+        placement.carrier.notice().inspect(|notice| fit.tell(Event::Notice(notice)));
+        if let Some(warning) = idle_setting(model, &placement)? {
+            fit.tell(Event::Notice(&warning.spelled(fit.spelling())));
         }
         progress.balanced = placement.parallel.balance || kept && progress.balanced;
         progress.workers = placement.workers.clone();
@@ -142,8 +136,48 @@ impl Start {
         }
         train.padding_warning().inspect(|warning| fit.tell(Event::Warning(warning)));
         let train = train.in_batches_of(placement.batch());
+        hand_out_state(model, &progress, &placement, orders)
+            .map_err(|error| with_remedies(error, model, &train, &progress, &placement))?;
         Ok(Self { train, progress, placement, folder, orders, request })
     }
+}
+
+/// Says so if the job's size leaves sharding without effect, or some ranks without work.
+fn idle_setting(model: &Model, placement: &Placement) -> Result<Option<Error>> {
+    let Placement { job, parallel, mesh, .. } = placement;
+    if parallel.shard && job.size() == 1 {
+        return Ok(Some(Error::input("there is only one rank, so its shard is the whole model")));
+    }
+    if mesh.stages == 1 {
+        return Ok(None);
+    }
+    let stages = stages_of(&model.placed_graph()?, job)?;
+    if stages == mesh.stages {
+        return Ok(None);
+    }
+    let ranks = job.size();
+    let idle = Error::input(format_args!("the layers lie on only {stages} of the {ranks} ranks"));
+    if !ranks.is_multiple_of(stages) {
+        return Ok(Some(idle));
+    }
+    let replicas = Setting::to("replicas", &(ranks / stages).to_string());
+    Ok(Some(idle.hint("{} would use them all", [replicas])))
+}
+
+/// Gives every rank what it starts with.
+fn hand_out_state(
+    model: &Model,
+    progress: &Progress,
+    placement: &Placement,
+    orders: Orders,
+) -> Result<()> {
+    let seed = progress.recipe.seed;
+    share_unsharded_state(model, seed)?;
+    if !orders.resumed && !progress.drawn.is_nothing() && model.graph.find(State::CLOCK).is_some() {
+        let clock = Tensor::new(&[2], vec![seed as i64, progress.drawn.steps as i64])?;
+        model.store.set(&[(State::CLOCK.into(), clock)].into())?;
+    }
+    placement.shards.as_ref().map_or(Ok(()), |shards| deal_shards(model, shards, seed))
 }
 
 /// Gives each rank its shards, and takes any whole weights out of its memory.

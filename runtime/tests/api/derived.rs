@@ -1,4 +1,4 @@
-//! What a GPU derives from its weights stays in step with them, whatever changes them.
+//! What a device derives from its weights stays in step with them, whatever changes them.
 
 use purine::{
     Blob, DType, Device, Dim, Fit, GpuOptions, Graph, Init, Step, Tensor, Tensors, nn, ops,
@@ -53,18 +53,22 @@ fn a_16_bit_weight_follows_its_own_step_another_step_and_a_loaded_value() {
 }
 
 #[test]
-fn folded_batch_norms_predict_as_the_cpu_does_after_each_round_of_training() {
-    if !Emulator::gpus_here() {
-        return;
+fn folded_and_packed_weights_predict_as_new_ones_do_after_each_round_of_training() {
+    predicts_with_current_weights(Device::Cpu(0));
+    if Emulator::gpus_here() {
+        predicts_with_current_weights(Device::Gpu(0));
     }
+}
+
+fn predicts_with_current_weights(device: Device) {
     let after_a_product = nn::Sequential::new()
         .then(nn::BatchNorm2d::new())
         .then(nn::Flatten)
-        .then(nn::Linear::new(6).bias(false))
+        .then(nn::Linear::new(64).bias(false))
         .then(nn::BatchNorm2d::new());
     let mut model = toy::model(after_a_product);
     model.recipe.normalize = false;
-    model.set_devices(&[Device::Gpu(0)]).unwrap();
+    model.set_devices(&[device]).unwrap();
     let samples = toy::images(5).samples().unwrap();
     let predictor = model.predictor().unwrap();
     for _ in 0..2 {

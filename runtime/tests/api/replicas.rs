@@ -164,10 +164,12 @@ fn contrastive(_: &Job) -> Model {
 
 #[test]
 fn a_loss_over_the_whole_batch_sees_the_samples_of_all_devices_and_ranks() {
-    let ways: [fn(&mut Model); 3] = [
+    let ways: [fn(&mut Model); 5] = [
         |_| {},
         |model| model.parallel.micro_batches = 3,
         |model| model.set_devices(&["cpu:1", "cpu:0"].map(|d| d.parse().unwrap())).unwrap(),
+        |model| (model.parallel.shard, model.parallel.micro_batches) = (true, 2),
+        |model| model.parallel.recompute = true,
     ];
     for (index, way) in ways.into_iter().enumerate() {
         for ranks in [1, 3] {

@@ -230,7 +230,8 @@ fn a_run_that_diverges_names_the_op() {
 
 #[test]
 fn settings_that_need_a_whole_model_are_refused() {
-    let ways: [(fn(&mut Parallel), &str); 5] = [
+    type Change = fn(&mut Parallel);
+    let ways: [(Change, &str); 5] = [
         (|it| it.places = vec![("c".into(), "1/cpu:0".parse().unwrap())], "places"),
         (|it| it.owner = Some("0/cpu:0".parse().unwrap()), "owner"),
         (|it| it.updates = Updates::Asynchronous { staleness: None }, "asynchronous"),

@@ -12,7 +12,7 @@ use crate::{
 const ENDLESS: &str = "mlp --data toy --batch-size 4 --steps 999999999 --out o --overwrite";
 const STORES: [&str; 2] = ["--kv-store allreduce", "--kv-store dist_async"];
 
-fn signal(rank: &Running, name: &str) {
+pub fn signal(rank: &Running, name: &str) {
     let kill = format!("kill -s {name} {}", rank.child.id());
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
@@ -34,6 +34,33 @@ fn a_killed_rank_is_named_by_the_others_without_waiting_for_the_timeout() {
         }
         sandbox.run("mlp --data toy --out o --resume --steps 1").succeeds().logs("from step");
     }
+}
+
+#[test]
+fn a_sharded_job_that_is_killed_or_cannot_write_keeps_only_whole_checkpoints() {
+    let sandbox = Sandbox::new();
+    let run = "mlp --data toy --batch-size 4 --optimizer adam --shard --resume --epochs 9999";
+    let mut ranks = sandbox.start_ranks(&[&format!("{run} --checkpoint-every 1 --out o"); 3]);
+    ranks[0].wait_for("Saved step");
+    drop(ranks.remove(1));
+    finish(ranks).into_iter().for_each(|survivor| _ = survivor.fails(1, &["rank 1"]));
+    let whole = sandbox.list("o/checkpoints");
+
+    // A limit on the size of files fails a write part of the way through, as a full disk does.
+    let port = free_port();
+    let limited = |rank| {
+        let mut command = sandbox.command("sh", "-c");
+        command.args([&format!("ulimit -f 100; exec \"$0\" {run} --out o"), PURINE_RUN]);
+        seat(&mut command, rank, 3, ("localhost", port))
+    };
+    finish((0..3).map(limited).collect()).remove(0).fails(1, &["cannot write", "is whole"]);
+    assert_eq!(sandbox.list("o/checkpoints"), whole);
+
+    let newest = whole.last().unwrap().trim_matches(|c: char| !c.is_ascii_digit());
+    let steps = newest.parse::<u64>().unwrap() + 2;
+    sandbox.job("tcp", 3, &format!("{run} --steps {steps} --out o")).logs("from step");
+    sandbox.job("tcp", 3, &format!("{run} --steps {steps} --out unbroken"));
+    assert!(sandbox.weights("o") == sandbox.weights("unbroken"));
 }
 
 #[test]

@@ -8,8 +8,14 @@ use crate::{
     sandbox::{Sandbox, idx},
 };
 
-/// With `net.purine`, which has dropout, augmentation and batch norm, and tensors large and small.
 fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    save_net(&sandbox);
+    sandbox
+}
+
+/// Writes `net.purine`, which has dropout, augmentation and batch norm, and tensors large and small.
+pub fn save_net(sandbox: &Sandbox) {
     let net = nn::Sequential::new()
         .then(nn::Conv2d::new(24, 3).bias(false))
         .then(nn::BatchNorm2d::new())
@@ -19,18 +25,17 @@ fn sandbox() -> Sandbox {
         .then(nn::Linear::new(64))
         .then(nn::Tanh)
         .then(nn::Linear::new(3));
-    let (sandbox, mut model) = (Sandbox::new(), Model::new(&net, &[1, 6, 6]).unwrap());
+    let mut model = Model::new(&net, &[1, 6, 6]).unwrap();
     (model.recipe.crop_padding, model.recipe.mirror, model.recipe.normalize) = (1, true, true);
     model.recipe.optimizer = Optimizer::sgd(0.02).momentum(0.9).weight_decay(0.01);
     model.save(sandbox.path("net.purine")).unwrap();
-    sandbox
 }
 
-const NET: &str = "net.purine --data toy --sync-bn";
+pub const NET: &str = "net.purine --data toy --sync-bn";
 
 /// Each tensor in the run `found` has changed as it has in `expected`, within 1e-3 of that change.
 #[track_caller]
-fn assert_same_change(sandbox: &Sandbox, found: &str, expected: &str) {
+pub fn assert_same_change(sandbox: &Sandbox, found: &str, expected: &str) {
     let start = Model::load(sandbox.path("net.purine")).unwrap().state_dict().unwrap();
     let (weights, expected) = (sandbox.weights(found), sandbox.weights(expected));
     for (name, tensor) in &expected {
@@ -72,6 +77,37 @@ fn unequal_ranks_change_the_weights_as_one_process_does_on_every_transport_and_s
 }
 
 #[test]
+fn shards_recomputation_and_replicas_of_a_pipeline_change_the_weights_as_one_process_does() {
+    let sandbox = sandbox();
+    let run = format!("{NET} --steps 3 --overwrite");
+    sandbox.run(&format!("{run} --batch-size 12 --out alone")).succeeds();
+    // Rank 1 keeps its shards, and takes no samples.
+    sandbox.write("config", "0 -1 7  2 -1 1  3 -1 4");
+    for transport in transports() {
+        for options in [
+            "--shard --parallel-config config",
+            "--shard --recompute --micro-batches 2 --batch-size 3",
+            "--place 5=1/cpu:0 --replicas 2 --micro-batches 2 --batch-size 6",
+        ] {
+            sandbox.job(transport, 4, &format!("{run} {options} --out job")).logs("steps of 12");
+            assert_same_change(&sandbox, "job", "alone");
+        }
+    }
+}
+
+#[test]
+fn a_job_says_when_its_size_does_not_suit_its_options() {
+    let sandbox = sandbox();
+    let run = format!("{NET} --steps 1");
+    sandbox.run(&format!("{run} --shard")).succeeds().logs("only one rank");
+    let pipeline = format!("{run} --place 5=1/cpu:0");
+    sandbox.job("tcp", 4, &pipeline).logs("only 2 of the 4 ranks. --replicas 2 would use them");
+    for rank in finish(sandbox.start_ranks(&[format!("{pipeline} --replicas 2").as_str(); 2])) {
+        rank.fails(2, &["must have 4 ranks", "set --replicas to 1"]);
+    }
+}
+
+#[test]
 fn thirty_two_ranks_finish_with_the_weights_of_one() {
     let sandbox = sandbox();
     sandbox.run(&format!("{NET} --epochs 2 --batch-size 64 --out alone")).succeeds();
@@ -103,10 +139,10 @@ fn validation_counts_each_sample_once_on_any_number_of_ranks() {
     let eval = "mlp --eval --data odd --batch-size 8 --json";
     let weights = format!("{eval} --weights trained/weights.safetensors");
     let alone = sandbox.run(&weights).summary();
-    for ranks in [2, 3, 7] {
+    for (ranks, flag) in [(2, ""), (3, "--shard"), (7, "")] {
         // Only rank 0 is given the weights.
-        let arguments: Vec<_> =
-            (0..ranks).map(|rank| if rank == 0 { &weights } else { eval }).collect();
+        let arguments = (0..ranks).map(|rank| if rank == 0 { &weights } else { eval });
+        let arguments: Vec<_> = arguments.map(|others| format!("{others} {flag}")).collect();
         let summary = finish(sandbox.start_ranks(&arguments)).remove(0).summary();
         assert_eq!(
             (&summary["val_samples"], &summary["val_accuracy"]),
@@ -131,6 +167,7 @@ fn a_job_resumes_to_the_same_bits_and_under_any_other_placement() {
 
     run(2, "--out moved --steps 12 --owner cpu:1").logs("keeps its global batch of 12");
     run(1, "--out moved --steps 14 --devices cpu:0,cpu:1");
+    run(4, "--out moved --steps 15 --shard");
     run(2, "--out moved --steps 17 --place 5=1/cpu:0 --micro-batches 3");
     run(5, "--out moved --steps 20").logs("steps of 12");
     assert_same_change(&sandbox, "moved", "whole");

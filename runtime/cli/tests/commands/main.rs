@@ -12,12 +12,16 @@ mod gpus;
 mod hosts;
 mod import;
 mod jobs;
+mod lab;
 mod launch;
 mod launcher;
 #[cfg(unix)]
 mod memory;
 mod mishaps;
+#[cfg(unix)]
+mod nccl;
 mod onnx;
+mod precision;
 mod roles;
 mod sandbox;
 mod segmentation;

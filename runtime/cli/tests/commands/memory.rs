@@ -5,6 +5,8 @@ use std::process::Command;
 use purine::{Model, nn};
 use purine_emulator::Emulator;
 
+#[cfg(target_os = "linux")]
+use crate::launch::{finish, free_port, seat};
 use crate::sandbox::{Outcome, PURINE_RUN, Running, Sandbox};
 
 const RUN: &str = "deep.purine --benchmark --steps 1 --threads 1";
@@ -44,15 +46,42 @@ fn check_remedies(batch: usize, expected: &[&str], command: impl Fn(&str) -> Com
     }
 }
 
+/// `purine-run` under a limit on its memory.
+#[cfg(target_os = "linux")]
+fn within(mib: usize, sandbox: &Sandbox, arguments: &str) -> Command {
+    let mut command = sandbox.command("sh", "-c");
+    command.args([&format!("ulimit -v {} && exec \"$@\"", mib << 10), "sh", PURINE_RUN]);
+    // Each thread's own arena would take 64 MiB of the limit.
+    command.args(arguments.split_whitespace()).env("MALLOC_ARENA_MAX", "1");
+    command
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn sharding_is_named_with_the_ranks_that_it_needs() {
+    let sandbox = Sandbox::new();
+    let layers = (0..80).fold(nn::Sequential::new(), |net, _| net.then(nn::Linear::new(512)));
+    Model::new(&layers, &[512]).unwrap().save(sandbox.path("deep.purine")).unwrap();
+    let job = |ranks: usize, flags: &str| {
+        let arguments = format!("{RUN} --batch-size 1 --optimizer adam {flags}");
+        let port = free_port();
+        let start =
+            |rank| seat(&mut within(320, &sandbox, &arguments), rank, ranks, ("localhost", port));
+        finish((0..ranks).map(start).collect()).remove(0)
+    };
+    let alone = job(1, "").fails(2, &["memory", "ranks it would fit with --shard"]);
+    let ranks = alone.log.split(". On ").nth(1).unwrap().split(' ').next().unwrap();
+    let ranks = ranks.parse().unwrap();
+    job(ranks, "").fails(2, &["memory", "It would fit with --shard"]);
+    job(ranks, "--shard").succeeds();
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn each_option_that_is_named_makes_the_step_fit_on_the_host() {
     let sandbox = sandbox(60);
     check_remedies(200_000, &["--recompute", "--micro-batches", "--batch-size"], |arguments| {
-        let mut command = sandbox.command("sh", "-c");
-        command.args(["ulimit -v 800000 && exec \"$@\"", "sh", PURINE_RUN]);
-        command.args(arguments.split_whitespace());
-        command
+        within(780, &sandbox, arguments)
     });
 }
 

@@ -125,7 +125,7 @@ impl<'a> Wiring<'a> {
         let mut sums = Vec::new();
         for (segment, term) in self.cut(partition, inputs)?.into_iter().enumerate() {
             if partition.is_own(segment, group) {
-                let own = self.in_one_piece(&term)?;
+                let own = self.in_one_piece(&term, self.site)?;
                 sums.push(self.add_up(group, own, *code, |peer| route(segment, peer))?);
             } else {
                 let residual = residuals[segment].as_deref().unwrap_or_default();
@@ -200,7 +200,7 @@ impl<'a> Wiring<'a> {
         {
             return send(self.graph, *blob, Some(range.clone()), route);
         }
-        let values = self.in_one_piece(term)?;
+        let values = self.in_one_piece(term, &self.host.clone())?;
         let message = encode(self.graph, code, values, residual, &self.host)?;
         send(self.graph, message, None, route)
     }
@@ -226,10 +226,10 @@ impl<'a> Wiring<'a> {
         Ok(parts.into_iter().map(Term::Stretches).collect())
     }
 
-    fn in_one_piece(&mut self, term: &Term) -> Result<BlobId> {
+    fn in_one_piece(&mut self, term: &Term, site: &Site) -> Result<BlobId> {
         match term {
             Term::Operand(blob) => Ok(*blob),
-            Term::Stretches(parts) => flatten(self.graph, parts, &self.host),
+            Term::Stretches(parts) => flatten(self.graph, parts, site),
         }
     }
 

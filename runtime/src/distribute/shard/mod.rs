@@ -18,7 +18,8 @@ use purine_ops::{network::LOSS, optim::Optimizer};
 pub use table::{Shards, is_sharded};
 
 use super::{
-    Holdings, Local, Placement, add_stop_flag, at_home, feeding, split, sums::Sums, urgent_site,
+    Holdings, Local, Placement, add_stop_flag, at_home, feeding, owner_site, split, sums::Sums,
+    urgent_site,
 };
 
 /// As [`distribute`](super::distribute), for a placement that has these shards.
@@ -48,6 +49,7 @@ pub fn step<'a>(
     for blob in local.blobs().filter(|&blob| shards.index_of(&local, blob).is_none()) {
         rewriter.keep_source(blob)?;
     }
+    let site = owner_site(placement);
     let terms = gradients::terms(&local, shards);
     let owner =
         |(optimizer, _)| Owner::new(&mut rewriter.new, optimizer, shards, &terms, &sums, &site);

@@ -77,8 +77,10 @@ impl<'a, 'f> Trainer<'a, 'f> {
         let validation =
             data.validation.as_ref().map(|set| job.shared_if_alike(set)).transpose()?;
         let plan = || {
-            average::begin(model, recipe, placement.shards.as_deref())?;
-            let planned = plan_training(model, &train, &progress, &placement, orders, &request)
+            let planned = average::begin(model, recipe, placement.shards.as_deref())
+                .and_then(|()| {
+                    plan_training(model, &train, &progress, &placement, orders, &request)
+                })
                 .map_err(|error| with_remedies(error, model, &train, &progress, &placement))?;
             model.initialise_where(recipe.seed, |name| !model.shards(name))?;
             let feeds_rate = orders.is_steered && (job.rank() == 0 || planned.step.is_apart());

@@ -108,8 +108,9 @@ fn error(job: &Job, replicas: usize, prepare: impl Fn(&mut Model)) -> f64 {
 #[test]
 fn two_ranks_with_different_lengths_train_as_one_process_does_on_both_batches() {
     type Prepare = fn(&mut Model);
-    let ways: [(usize, Prepare); 4] = [
+    let ways: [(usize, Prepare); 5] = [
         (0, |_| ()),
+        (0, |model| model.parallel.shard = true),
         (0, |model| model.parallel.micro_batches = 2),
         (0, |model| model.set_devices(&[Device::Cpu(0), Device::Cpu(1)]).unwrap()),
         (2, |_| ()),

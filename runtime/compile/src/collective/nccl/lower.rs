@@ -26,6 +26,7 @@ const MAX_BUCKET_BYTES: usize = 1 << 25;
 struct End {
     op: OpId,
     kind: Kind,
+    tag: Tag,
     transfers: Vec<Transfer>,
     /// Whether it may wait for later ends. A gather has been put where it must begin to be there in
     /// time, and the members of a user's collective may do different things around it.
@@ -83,7 +84,7 @@ impl End {
         };
         let bytes = wholes.iter().map(|ty| ty.bytes(0)).sum::<Result<usize>>()?;
         let may_wait = kind != Kind::AllGather && !matches!(tag.channel, Channel::Wired);
-        Ok(Some(Self { op, kind, transfers, may_wait, bytes }))
+        Ok(Some(Self { op, kind, tag, transfers, may_wait, bytes }))
     }
 }
 
@@ -164,9 +165,14 @@ impl Lowering<'_> {
         let communicator = self.clique.communicator.clone();
         let site =
             self.graph[first.op].site.on(Device::Gpu(communicator.gpu().index() as u16).into());
-        let types = self.graph.types(&outputs).to_vec();
-        let launch =
-            Nccl { communicator, turn: self.turn, kind: first.kind, transfers, outputs: types };
+        let launch = Nccl {
+            communicator,
+            turn: self.turn,
+            kind: first.kind,
+            tags: bucket.iter().map(|end| end.tag).collect(),
+            transfers,
+            outputs: self.graph.types(&outputs).to_vec(),
+        };
         let results = self.rewriter.new.apply_many(launch, &inputs, &site)?;
         outputs.into_iter().zip(results).for_each(|(old, new)| self.rewriter.map(old, new));
         self.turn += 1;

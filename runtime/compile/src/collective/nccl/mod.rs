@@ -16,7 +16,7 @@ use purine_ops::{Compute, Kernel, Layouts, Signature, reference::Array};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use transfers::{Position, Transfer};
 
-use super::Group;
+use super::{Group, Tag};
 
 /// NCCL's connection between the GPUs of a group.
 #[derive(Clone)]
@@ -42,6 +42,8 @@ pub struct Nccl {
     /// How many launches of the step come before it.
     turn: usize,
     kind: Kind,
+    /// The names of its ends.
+    tags: Vec<Tag>,
     transfers: Vec<Transfer>,
     outputs: Vec<BlobType>,
 }
@@ -59,6 +61,11 @@ impl Nccl {
     /// Whether it gives sums, and not weights for the layer that follows.
     pub(crate) fn adds(&self) -> bool {
         self.kind != Kind::AllGather
+    }
+
+    /// Whether it moves sharded weights or their gradients.
+    pub(crate) fn is_of_shards(&self) -> bool {
+        self.tags.iter().any(|tag| tag.channel.is_paced())
     }
 
     /// Whether an output may take the memory of an input.
@@ -87,7 +94,7 @@ pub fn outline(graph: &Graph) -> Vec<String> {
     let describe = |launch: &Nccl| {
         let transfers = launch.transfers.iter();
         let calls = transfers.map(|it| format!("{:?} of {} {}", it.pattern, it.count, it.dtype));
-        calls.collect::<Vec<_>>().join(", ")
+        format!("{:?}: {}", launch.tags, calls.collect::<Vec<_>>().join(", "))
     };
     graph.ops().filter_map(|op| graph[op].op.downcast().map(describe)).collect()
 }
