@@ -48,4 +48,4 @@ def test_replicated_steps_and_collectives_between_gpus_use_nccl(processes, monke
     monkeypatch.setenv("PURINE_EMULATOR_LOG", str(tmp_path / "calls"))
     assert processes.results(2, processes.script(SCRIPT)) == [[1, 3, 5, 7]] * 2
     calls = (tmp_path / "calls").read_text()
-    assert all(f"nccl {kind}" in calls for kind in ("AllReduce", "ReduceScatter", "AllGather"))
+    assert all(f"nccl {kind}" in calls for kind in ("AllReduce", "Reduce(0)", "Broadcast(0)"))

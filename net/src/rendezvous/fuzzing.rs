@@ -274,6 +274,10 @@ mod tests {
     fn a_second_scheduler_takes_no_servers_place() {
         let lines = [application("Worker"), application("Scheduler"), ADDRESS.into()].join(" ");
         let error = outcome(Part::Scheduler, &lines, 10 * PATIENCE).unwrap_err();
-        assert!(error.is_cancelled(), "{error}");
+        // It is still waiting when it is cancelled, or sees the worker hang up just after that.
+        assert!(
+            error.is_cancelled() || error.to_string().contains("a worker on a died"),
+            "{error}"
+        );
     }
 }

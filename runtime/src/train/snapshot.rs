@@ -3,44 +3,53 @@
 //! Steps update their state in place, two at a time, so the weights that a step had are gone before
 //! its loss is seen. Keeping them would cost every step a copy. A snapshot now and then costs little.
 
-use std::io::{Read, Seek, Write};
+use std::{
+    fs::File,
+    io::{self, Read, Seek, Write},
+};
 
 use purine_core::{BlobType, Error, Result, Tensor, file::Tensors};
-use tempfile::SpooledTempFile;
 
 use super::progress::Position;
 use crate::{Model, distribute::Bound, store::Store};
 
-/// A larger copy goes to a temporary file, so that a run needs no more memory for it.
+/// The rest of a larger copy goes to a temporary file, so that a run needs no more memory for it.
 const MAX_IN_MEMORY: usize = 16 << 20;
 
 /// Tensors that are put away.
+#[derive(Default)]
 struct Spool {
-    file: SpooledTempFile,
-    contents: Vec<(String, BlobType)>,
+    in_memory: Tensors,
+    bytes_in_memory: usize,
+    file: Option<File>,
+    in_file: Vec<(String, BlobType)>,
 }
 
 impl Spool {
-    fn new() -> Self {
-        Self { file: SpooledTempFile::new(MAX_IN_MEMORY), contents: Vec::new() }
-    }
-
     /// Returns whether they are all finite.
-    fn append(&mut self, tensors: Tensors) -> Result<bool> {
-        let mut are_finite = true;
+    fn append(&mut self, tensors: Tensors) -> io::Result<bool> {
+        let are_finite = tensors.values().all(Tensor::is_finite);
         for (name, tensor) in tensors {
-            self.file.write_all(tensor.bytes()).map_err(Error::failed)?;
-            self.contents.push((name, tensor.ty()));
-            are_finite &= tensor.is_finite();
+            let bytes = tensor.bytes();
+            if self.bytes_in_memory + bytes.len() <= MAX_IN_MEMORY {
+                self.bytes_in_memory += bytes.len();
+                self.in_memory.insert(name, tensor);
+                continue;
+            }
+            let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
+            self.file.insert(file).write_all(bytes)?;
+            self.in_file.push((name, tensor.ty()));
         }
         Ok(are_finite)
     }
 
     fn read_into(&mut self, store: &Store) -> Result<()> {
-        self.file.rewind().map_err(Error::failed)?;
-        for (name, ty) in &self.contents {
+        store.set(&self.in_memory)?;
+        let Some(file) = &mut self.file else { return Ok(()) };
+        file.rewind().map_err(Error::failed)?;
+        for (name, ty) in &self.in_file {
             let mut tensor = Tensor::zeros(ty.dtype, &ty.shape.dims(0))?;
-            self.file.read_exact(tensor.bytes_mut()).map_err(Error::failed)?;
+            file.read_exact(tensor.bytes_mut()).map_err(Error::failed)?;
             store.set(&[(name.clone(), tensor)].into())?;
         }
         Ok(())
@@ -58,7 +67,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// Gives none if some rank has a value that is not finite, or no room for its copy.
     pub fn take(model: &Model, step: &Bound, position: Position) -> Result<Option<Self>> {
-        let mut snapshot = Self { position, own: Spool::new(), served: Spool::new() };
+        let mut snapshot = Self { position, own: Spool::default(), served: Spool::default() };
         let mut is_sound = snapshot.served.append(served_state(model, step)?).unwrap_or(false);
         for name in updated_states(step) {
             let value = model.store.value(name)?.map(|it| (name.into(), it)).into_iter().collect();

@@ -60,7 +60,7 @@ fn within(mib: usize, sandbox: &Sandbox, arguments: &str) -> Command {
 #[test]
 fn sharding_is_named_with_the_ranks_that_it_needs() {
     let sandbox = Sandbox::new();
-    let layers = (0..80).fold(nn::Sequential::new(), |net, _| net.then(nn::Linear::new(512)));
+    let layers = (0..100).fold(nn::Sequential::new(), |net, _| net.then(nn::Linear::new(512)));
     Model::new(&layers, &[512]).unwrap().save(sandbox.path("deep.purine")).unwrap();
     let job = |ranks: usize, flags: &str| {
         let arguments = format!("{RUN} --batch-size 1 --optimizer adam {flags}");

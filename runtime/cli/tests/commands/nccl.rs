@@ -1,5 +1,7 @@
 //! Jobs whose ranks each have an emulated GPU, with and without the stand-in for NCCL.
 
+use std::collections::BTreeSet;
+
 use crate::{
     faults::signal,
     jobs::{NET, assert_same_change, save_net},
@@ -109,8 +111,10 @@ fn without_nccl_the_optimiser_still_runs_on_the_gpu() {
     job(&lab, &["", ""], "--batch-size 6 --steps 3 --no-nccl --trace trace.json");
     let trace: serde_json::Value = serde_json::from_slice(&lab.sandbox.read("trace.json")).unwrap();
     let events = trace["traceEvents"].as_array().unwrap().iter();
-    let updates: Vec<_> = events.filter(|event| event.to_string().contains("optimizer")).collect();
-    assert!(updates.iter().any(|event| event["cat"] == "gpu:0 update"), "{updates:?}");
+    // The lanes on which loops work for the first linear layer's weights.
+    let updates = events.filter(|event| event.to_string().contains("loop 5.weight"));
+    let lanes = BTreeSet::from_iter(updates.filter_map(|event| event["cat"].as_str()));
+    assert!(lanes.contains("gpu:0 update") && !lanes.contains("cpu:0"), "{lanes:?}");
 }
 
 #[test]

@@ -16,9 +16,11 @@ const WITHOUT_BF16: (&str, &str) = ("PURINE_ISA", "portable");
 #[test]
 fn bf16_trains_nearly_as_f32_does_and_resumes_to_the_same_bits() {
     let sandbox = Sandbox::new();
-    for network in ["lenet --batch-size 8", "resnet18 --data toy --batch-size 8 --lr 0.001"] {
+    save_net(&sandbox);
+    for network in ["lenet", NET] {
         let train = |flags: &str| {
-            let outcome = run(&sandbox, WITH_BF16, &format!("{network} --json {flags}"));
+            let outcome =
+                run(&sandbox, WITH_BF16, &format!("{network} --batch-size 8 --json {flags}"));
             assert!(!outcome.log.contains("computes in f32"), "{}", outcome.log);
             outcome.summary()["loss"].as_f64().unwrap()
         };
