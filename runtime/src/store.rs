@@ -4,11 +4,13 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
 
-use purine_core::{BlobType, Context, DType, Layout, Result, State, Tensor, bail, file::Tensors};
+use purine_core::{
+    BlobType, Context, DType, ErrorKind, Layout, Result, State, Tensor, bail, file::Tensors,
+};
 use purine_cuda::{Gpu, Memory};
 use purine_ops::layout::relayout;
 
@@ -177,6 +179,17 @@ impl Store {
             _ => None,
         };
         self.entries().values().filter_map(bytes).sum()
+    }
+
+    /// Runs work that adds values. If it runs out of memory, those are forgotten again, which leaves
+    /// room for finding out what would fit.
+    pub fn tentatively<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before: HashSet<String> = self.entries().keys().cloned().collect();
+        work().inspect_err(|error| {
+            if error.kind() == ErrorKind::Memory {
+                self.forget(|name| !before.contains(name));
+            }
+        })
     }
 
     /// Forgets the values whose names pass the test, so that they start afresh.

@@ -80,7 +80,8 @@ impl Evaluator {
         let explain = |error| {
             Trial::new(&graph, None, &placement, resources, dataset.largest_sizes()).explain(error)
         };
-        let step = Bound::new(&graph, None, &placement, resources, seed).map_err(explain)?;
+        let bind = || Bound::new(&graph, None, &placement, resources, seed);
+        let step = model.store.tentatively(bind).map_err(explain)?;
         Ok(Self {
             batches: dataset.batches(step.batch()),
             step,

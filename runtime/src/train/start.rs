@@ -136,7 +136,10 @@ impl Start {
         }
         train.padding_warning().inspect(|warning| fit.tell(Event::Warning(warning)));
         let train = train.in_batches_of(placement.batch());
-        hand_out_state(model, &progress, &placement, orders)
+        let hand_out = || hand_out_state(model, &progress, &placement, orders);
+        model
+            .store
+            .tentatively(hand_out)
             .map_err(|error| with_remedies(error, model, &train, &progress, &placement))?;
         Ok(Self { train, progress, placement, folder, orders, request })
     }

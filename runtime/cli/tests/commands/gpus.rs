@@ -320,11 +320,13 @@ fn kernels_are_compiled_once_and_a_damaged_cache_is_rebuilt() {
         lab.count(&["compile"])
     };
     assert!(compilations() > 1 && compilations() == 0);
-    // The small files hold the outcomes of trials.
-    let names = lab.sandbox.list("cache").into_iter().map(|name| format!("cache/{name}"));
-    let name = names.max_by_key(|name| lab.sandbox.read(name).len()).unwrap();
-    lab.sandbox.write(&name, &lab.sandbox.read(&name)[..99]);
-    assert_eq!([compilations(), compilations()], [1, 0]);
+    // The outcomes of trials are shorter than this, and stay whole.
+    for name in lab.sandbox.list("cache").iter().map(|name| format!("cache/{name}")) {
+        let mut bytes = lab.sandbox.read(&name);
+        bytes.truncate(99);
+        lab.sandbox.write(&name, bytes);
+    }
+    assert!(compilations() > 1 && compilations() == 0);
 }
 
 #[test]

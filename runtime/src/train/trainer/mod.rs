@@ -77,10 +77,13 @@ impl<'a, 'f> Trainer<'a, 'f> {
         let validation =
             data.validation.as_ref().map(|set| job.shared_if_alike(set)).transpose()?;
         let plan = || {
-            let planned = average::begin(model, recipe, placement.shards.as_deref())
-                .and_then(|()| {
-                    plan_training(model, &train, &progress, &placement, orders, &request)
-                })
+            let allocate = || {
+                average::begin(model, recipe, placement.shards.as_deref())?;
+                plan_training(model, &train, &progress, &placement, orders, &request)
+            };
+            let planned = model
+                .store
+                .tentatively(allocate)
                 .map_err(|error| with_remedies(error, model, &train, &progress, &placement))?;
             model.initialise_where(recipe.seed, |name| !model.shards(name))?;
             let feeds_rate = orders.is_steered && (job.rank() == 0 || planned.step.is_apart());
