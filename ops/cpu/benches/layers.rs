@@ -56,6 +56,7 @@ const LAYERS: &[[usize; 7]] = &[
     [16, 14, 192, 768, 1, 1, 1],
     [8, 16, 1536, 384, 1, 1, 1],
     [8, 7, 2048, 512, 1, 1, 1],
+    [4, 16, 512, 2048, 1, 1, 1],
 ];
 
 /// Bytes that start on a cache line, in huge pages, as a plan's do. As floats they are about 0.75.

@@ -33,6 +33,13 @@ impl<T: Element> Finish<'_, T> {
         }
     }
 
+    /// The steps for one of several passes that add up in the output.
+    pub fn in_pass(self, pass: usize, passes: usize) -> Self {
+        let begun = if pass == 0 { self } else { Self { accumulate: true, ..Self::NONE } };
+        let ended = if pass + 1 == passes { self } else { Self::NONE };
+        Self { relu: ended.relu, gate: ended.gate, ..begun }
+    }
+
     /// The residual and the gate, which lie as the output does unless they are empty.
     #[inline(always)]
     pub fn operands(&self) -> [&[T]; 2] {

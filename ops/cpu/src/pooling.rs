@@ -8,7 +8,7 @@ use crate::{
     element::Element,
     parallel::Disjoint,
     simd::Vector,
-    stencil::{Spot, Stencil, load, spots},
+    stencil::{Spot, Stencil, load, load_bytes, spots},
 };
 
 /// A pooling, prepared. Every window must cover at least one pixel.
@@ -115,10 +115,10 @@ impl Pooling {
                 spot.each(
                     #[inline(always)]
                     |at, tap: V| {
-                        let (grads, winners) = (load::<V, N, _>(&dy[at..]), &winners[at..]);
+                        let grads = load::<V, N, _>(&dy[at..]);
+                        let winners = load_bytes::<V, N>(&winners[at..]);
                         for j in 0..N {
-                            let won = V::load_bytes(&winners[j * V::LANES..]).equal(tap);
-                            sum[j] = V::select(won, sum[j] + grads[j], sum[j]);
+                            sum[j] = sum[j] + grads[j].kept(winners[j].equal(tap));
                         }
                     },
                 );

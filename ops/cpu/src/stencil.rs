@@ -66,6 +66,25 @@ pub(crate) fn load<V: Vector, const N: usize, T: Element>(from: &[T]) -> [V; N] 
     vectors
 }
 
+/// The same for bytes, as numbers.
+#[inline(always)]
+pub(crate) fn load_bytes<V: Vector, const N: usize>(from: &[u8]) -> [V; N] {
+    let mut vectors = [V::zero(); N];
+    match from.get(..N * V::LANES) {
+        Some(whole) => {
+            for j in 0..N {
+                vectors[j] = V::load_bytes(&whole[j * V::LANES..][..V::LANES]);
+            }
+        }
+        None => {
+            for j in 0..N {
+                vectors[j] = V::load_bytes(&from[from.len().min(j * V::LANES)..]);
+            }
+        }
+    }
+    vectors
+}
+
 impl Spot<'_> {
     /// Finishes the spot's values and stores them from `at` on. The finish must start where `out` does.
     #[inline(always)]

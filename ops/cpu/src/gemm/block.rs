@@ -17,8 +17,11 @@ pub(crate) const ROWS: usize = 6;
 const FEW_ROWS: usize = 4;
 /// The rows that take each panel in turn, while it is in the nearest cache.
 pub(crate) const BAND: usize = 8 * ROWS;
+
 /// The depth between two rounds of prefetching: about 200 cycles.
-const STRETCH: usize = 16;
+const fn stretch<V: Vector>() -> usize {
+    64 / V::TILE
+}
 
 /// The panels that a block's columns are cut into, each at most one tile wide. The ranges are in
 /// columns, and padded to whole vectors.
@@ -35,14 +38,22 @@ pub(crate) struct Panels {
 impl Panels {
     #[inline(always)]
     pub fn new<V: Vector>(columns: usize) -> Self {
-        Self::of_at_most::<V>(V::TILE, columns)
+        let vectors = columns.div_ceil(V::LANES);
+        // A panel of one vector would wait for its own sums. One of three takes fewer rows instead.
+        let count = if V::TILE == 2 { vectors / 2 } else { vectors.div_ceil(V::TILE) };
+        Self::so_many(count, vectors, V::LANES)
     }
 
     /// With another limit on the vectors in a panel.
     #[inline(always)]
     pub fn of_at_most<V: Vector>(widest: usize, columns: usize) -> Self {
-        let (vectors, lanes) = (columns.div_ceil(V::LANES), V::LANES);
-        let count = vectors.div_ceil(widest).max(1);
+        let vectors = columns.div_ceil(V::LANES);
+        Self::so_many(vectors.div_ceil(widest), vectors, V::LANES)
+    }
+
+    #[inline(always)]
+    fn so_many(count: usize, vectors: usize, lanes: usize) -> Self {
+        let count = count.max(1);
         let narrow = vectors / count * lanes;
         Self {
             next: 0,
@@ -152,7 +163,7 @@ impl<T: Element, O: Element> Block<'_, T, O> {
         assert!(height == 0 || self.right.len() >= (height - 1) * stride + panels.end);
         let rows = self.rows.len();
         let tiles = rows.div_ceil(ROWS) * panels.end.div_ceil(V::TILE * V::LANES);
-        let stretches = tiles * self.depth.len().div_ceil(STRETCH);
+        let stretches = tiles * self.depth.len().div_ceil(stretch::<V>());
         let mut streams = self.ahead.map(|span| Stream::new(span, stretches));
         let mut top = 0;
         while top < rows {
@@ -168,8 +179,13 @@ impl<T: Element, O: Element> Block<'_, T, O> {
                     row += unsafe {
                         match panel.len() / V::LANES {
                             1 => self.tile::<V, ROWS, 1>(at, &mut streams, dot),
+                            2 if const { V::TILE == 2 } && is_ending => {
+                                self.tile::<V, FEW_ROWS, 2>(at, &mut streams, dot)
+                            }
                             2 => self.tile::<V, ROWS, 2>(at, &mut streams, dot),
-                            _ if const { V::TILE == 2 } => unreachable!("it is wider than a tile"),
+                            _ if const { V::TILE == 2 } => {
+                                self.tile::<V, { ROWS / 2 }, 3>(at, &mut streams, dot)
+                            }
                             3 => self.tile::<V, ROWS, 3>(at, &mut streams, dot),
                             _ if is_ending => self.tile::<V, FEW_ROWS, 4>(at, &mut streams, dot),
                             _ => self.tile::<V, ROWS, 4>(at, &mut streams, dot),
@@ -194,10 +210,14 @@ impl<T: Element, O: Element> Block<'_, T, O> {
         // A short tile repeats its last row, and stores the same result for it again.
         let mut left = [self.left; R];
         let mut out = [0; R];
+        let last = self.rows.len() - 1;
         for i in 0..R {
-            let row = (row + i).min(self.rows.len() - 1);
-            left[i] = self.left.wrapping_add(self.rows[row]);
-            out[i] = self.out_rows[row] + column;
+            let row = (row + i).min(last);
+            // SAFETY: both tables have this row, since they are equally long and not empty.
+            let offsets =
+                unsafe { [*self.rows.get_unchecked(row), *self.out_rows.get_unchecked(row)] };
+            left[i] = self.left.wrapping_add(offsets[0]);
+            out[i] = offsets[1] + column;
         }
         // A store to a distant line holds up those behind it, so the output is fetched too.
         let fetch = |blob: *const O| {
@@ -226,9 +246,9 @@ impl<T: Element, O: Element> Block<'_, T, O> {
             }
         };
         let mut panel = self.right.as_ptr().wrapping_add(start);
-        for stretch in self.depth.chunks(STRETCH) {
+        for offsets in self.depth.chunks(stretch::<V>()) {
             streams.iter_mut().for_each(Stream::advance);
-            for &k in stretch {
+            for &k in offsets {
                 // SAFETY: the caller's promise.
                 unsafe {
                     let mut right = [V::zero(); N];

@@ -1,6 +1,7 @@
 //! Copies the factors of a product into the words that a [`Block`](super::Block) reads. Where a word is
 //! a pair and the depth is odd, the last word ends in a zero.
 
+use super::{Panels, ROWS};
 use crate::{Cpu, element::Element, simd::Vector, transpose};
 
 /// Packs a matrix whose rows, which start at `offsets`, are steps along the depth. Each row of words
@@ -26,6 +27,106 @@ pub(crate) fn rows<S: Element, T: Element>(
             }
             if at < columns {
                 words::<V, S, T>(first, second, at, columns - at).write(to.as_mut_ptr().add(at));
+            }
+        }
+    });
+}
+
+/// As [`rows`], but into dense [`Panels`]. It takes a few rows at a time through all the panels, so
+/// that it reads each row in order.
+#[inline(never)]
+pub(super) fn panels<T: Element>(
+    cpu: &Cpu,
+    (from, offsets): (&[T], &[usize]),
+    columns: usize,
+    to: &mut [f32],
+) {
+    /// The rows of words that are taken together.
+    const GROUP: usize = 4;
+    let height = offsets.len().div_ceil(T::PER_WORD);
+    let groups = offsets.chunks_exact(GROUP * T::PER_WORD);
+    let rest = groups.remainder();
+    vectorised!(cpu, |V| {
+        let to = &mut to[..height * columns.next_multiple_of(V::LANES)];
+        let panels = Panels::new::<V>(columns);
+        for (group, offsets) in groups.enumerate() {
+            let mut sources = [[from; 2]; GROUP];
+            for (pair, offsets) in sources.iter_mut().zip(offsets.chunks_exact(T::PER_WORD)) {
+                *pair =
+                    [&from[offsets[0]..][..columns], &from[offsets[T::PER_WORD - 1]..][..columns]];
+            }
+            for panel in panels.clone() {
+                let pitch = panel.end - panel.start;
+                let mut corner =
+                    to.as_mut_ptr().wrapping_add(panel.start * height + group * GROUP * pitch);
+                let mut at = panel.start;
+                while at < panel.end {
+                    macro_rules! copy {
+                        ($lanes:expr) => {
+                            for (row, &[first, second]) in sources.iter().enumerate() {
+                                // SAFETY: the rows have these columns, and the panel has whole vectors.
+                                unsafe {
+                                    words::<V, T, T>(first, Some(second), at, $lanes)
+                                        .write(corner.add(row * pitch));
+                                }
+                            }
+                        };
+                    }
+                    if at + V::LANES <= columns {
+                        copy!(V::LANES)
+                    } else {
+                        copy!(columns - at)
+                    }
+                    corner = corner.wrapping_add(V::LANES);
+                    at += V::LANES;
+                }
+            }
+        }
+    });
+    let done = height - rest.len().div_ceil(T::PER_WORD);
+    for panel in cpu.panels(columns).filter(|_| !rest.is_empty()) {
+        let to = (&mut to[panel.start * height + done * panel.len()..], panel.len());
+        rows::<T, T>(cpu, (&from[panel.start..], rest), columns.min(panel.end) - panel.start, to);
+    }
+}
+
+/// As [`rows`], but each [`ROWS`] columns become a dense matrix of their own, `pitch` after the last.
+/// Each needs room for a vector more, whose surplus the next row overwrites.
+#[inline(never)]
+pub(super) fn tiles<T: Element>(
+    cpu: &Cpu,
+    (from, offsets): (&[T], &[usize]),
+    columns: usize,
+    (to, pitch): (&mut [f32], usize),
+) {
+    /// The rows of words that are taken together, and fill whole cache lines.
+    const GROUP: usize = 8;
+    assert!(offsets.iter().all(|offset| offset + columns <= from.len()));
+    vectorised!(cpu, |V| {
+        assert!(V::LANES >= ROWS && offsets.len().div_ceil(T::PER_WORD) * ROWS + V::LANES <= pitch);
+        let to = to[..columns.div_ceil(ROWS) * pitch].as_mut_ptr();
+        for (group, offsets) in offsets.chunks(GROUP * T::PER_WORD).enumerate() {
+            for tile in 0..columns.div_ceil(ROWS) {
+                let at = tile * ROWS;
+                let corner = to.wrapping_add(tile * pitch + group * GROUP * ROWS);
+                macro_rules! copy {
+                    ($offsets:expr, $lanes:expr) => {
+                        for (row, pair) in $offsets.chunks(T::PER_WORD).enumerate() {
+                            // SAFETY: the rows and the room were checked above.
+                            unsafe {
+                                let first = from.get_unchecked(pair[0]..);
+                                let second =
+                                    pair.get(1).map(|&offset| from.get_unchecked(offset..));
+                                words::<V, T, T>(first, second, at, $lanes)
+                                    .write(corner.add(row * ROWS));
+                            }
+                        }
+                    };
+                }
+                match offsets.get(..GROUP * T::PER_WORD) {
+                    Some(whole) if at + V::LANES <= columns => copy!(whole, V::LANES),
+                    _ => copy!(offsets, V::LANES.min(columns - at)),
+                }
             }
         }
     });

@@ -31,24 +31,22 @@ impl<T: Element> Right<'_, T> {
         packed: &mut [f32],
     ) {
         let height = depth.len().div_ceil(T::PER_WORD);
-        let offsets = match self {
-            Self::Rows(_, axis) => axis.list(depth.clone(), table),
-            _ => &[],
-        };
-        for panel in cpu.panels(columns.len()).filter(|_| height > 0) {
-            let to = (&mut packed[panel.start * height..panel.end * height], panel.len());
-            let first = columns.start + panel.start;
-            let width = panel.len().min(columns.end - first);
-            match self {
-                Self::Rows(values, _) => {
-                    pack::rows::<T, T>(cpu, (&values[first..], offsets), width, to)
-                }
-                Self::Columns(values, stride) => {
+        match self {
+            _ if height == 0 => {}
+            Self::Rows(values, axis) => {
+                let from = (&values[columns.start..], axis.list(depth, table));
+                pack::panels(cpu, from, columns.len(), packed);
+            }
+            Self::Columns(values, stride) => {
+                for panel in cpu.panels(columns.len()) {
+                    let to = (&mut packed[panel.start * height..panel.end * height], panel.len());
+                    let first = columns.start + panel.start;
+                    let width = panel.len().min(columns.end - first);
                     let from = (&values[first * stride + depth.start..], stride);
                     pack::columns(cpu, from, [depth.len(), width], to);
                 }
-                Self::Packed(_) => unreachable!("it is read where it lies"),
             }
+            Self::Packed(_) => unreachable!("it is read where it lies"),
         }
     }
 

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Axis, Block, Layout, PASS_DEPTH, Product, RESIDENT, Right, Span, block::BAND, pack};
+use super::{
+    Axis, Block, Layout, PASS_DEPTH, Product, RESIDENT, ROWS, Right, Span, block::BAND, pack,
+};
 use crate::{
     Cpu, Finish,
     element::Element,
@@ -50,7 +52,50 @@ fn extent(offsets: &[usize]) -> Range<usize> {
     ends[0].min(ends[1])..ends[0].max(ends[1]) + 1
 }
 
+/// How a task's copy of the left matrix lies. The pitches are in words.
+#[derive(Clone, Copy)]
+enum Copied {
+    /// Each row's words are neighbours.
+    Rows { pitch: usize },
+    /// The words at each depth are neighbours.
+    Columns { pitch: usize },
+    /// Each tile's words are neighbours, depth after depth.
+    Tiles { pitch: usize },
+}
+
+impl Copied {
+    /// The words that it takes.
+    fn len(self, [height, depth]: [usize; 2]) -> usize {
+        match self {
+            Self::Rows { pitch } => height * pitch,
+            Self::Columns { pitch } => depth * pitch,
+            Self::Tiles { pitch } => height.div_ceil(ROWS) * pitch,
+        }
+    }
+
+    /// The offsets of its rows and of its depth, in elements of `T`.
+    fn axes<T: Element>(self, [height, depth]: [usize; 2]) -> [Axis; 2] {
+        let even = |count: usize, words: usize| Axis::even(0, count, words * T::PER_WORD);
+        match self {
+            Self::Rows { pitch } => [even(height, pitch), even(depth, 1)],
+            Self::Columns { pitch } => [even(height, 1), even(depth, pitch)],
+            Self::Tiles { pitch } => {
+                let levels = [(1, 0), (height.div_ceil(ROWS), pitch), (ROWS, 1)];
+                let in_elements =
+                    |(count, words): (usize, usize)| (count, (words * T::PER_WORD) as isize);
+                [Axis::nested(0, levels.map(in_elements)), even(depth, ROWS)]
+            }
+        }
+    }
+}
+
 impl<T: Element, O: Element> Product<'_, T, O> {
+    /// Whether a transposed left matrix is copied tile by tile. AVX2's narrow tiles would otherwise
+    /// need a new cache line every six cycles.
+    fn copies_tiles(&self, cpu: &Cpu) -> bool {
+        cpu.lanes() == 8 && self.sweeps_depth() && self.rows.is_one_run() && self.columns >= 64
+    }
+
     /// The left matrix is copied if its words must be put together, or if a tile's column of it falls
     /// into so few sets of the first-level cache that it would evict itself.
     pub(super) fn copies_left(&self) -> bool {
@@ -67,27 +112,44 @@ impl<T: Element, O: Element> Product<'_, T, O> {
         let height = task.rows.len();
         let width = task.columns.len().next_multiple_of(MAX_LANES);
         let sweeps = self.sweeps_depth();
-        let most =
-            if sweeps { (RESIDENT / 2 / (height + width)).clamp(128, 256) } else { PASS_DEPTH };
+        let copies_tiles = self.copies_tiles(cpu);
+        let most = if copies_tiles {
+            256
+        } else if sweeps {
+            (RESIDENT / 2 / (height + width)).clamp(128, 256)
+        } else {
+            PASS_DEPTH
+        };
         let passes = task.words.len().div_ceil(most).max(1);
         let most = task.words.len().div_ceil(passes);
 
-        // The copy's distances between rows and between words, in words.
-        let copy_steps = if sweeps { [1, odd_pitch(height)] } else { [odd_pitch(most), 1] };
-        let copy_len = if sweeps { most * odd_pitch(height) } else { height * odd_pitch(most) };
-        let copied = usize::from(self.copies_left());
+        let copied = if copies_tiles {
+            Some(Copied::Tiles { pitch: odd_pitch(most * ROWS) })
+        } else if !self.copies_left() {
+            None
+        } else if sweeps {
+            Some(Copied::Columns { pitch: odd_pitch(height) })
+        } else {
+            Some(Copied::Rows { pitch: odd_pitch(most) })
+        };
+        let copy_len = copied.map_or(0, |copied| copied.len([height, most]));
+        // The sums of a few passes wait in the output, unless that would round them. Many pay for a
+        // copy in the workspace, which lies far from what other threads write.
+        let sums_apart = passes > if O::PAIRED { 1 } else { 8 };
         let packed_len = if matches!(self.right, Right::Packed(_)) { 0 } else { most * width };
-        let sums_len = if passes > 1 { height * width } else { 0 };
+        let sums_len = if sums_apart { height * width } else { 0 };
         let elements = most * T::PER_WORD;
-        let floats = [packed_len, copied * copy_len, sums_len];
-        let tables = [height, height, elements, elements, copied * height, copied * most, height];
+        let floats = [packed_len, copy_len, sums_len];
+        let tables = [height, height, elements, elements, height, most, height];
         workspace::with(floats, tables, |[packed, copy, sums], tables| {
             let [rows, out_rows, depth, right_rows, copy_rows, copy_depth, sum_rows] = tables;
             let rows = self.rows.list(task.rows.clone(), rows);
             let out_rows = self.out_rows.list(task.rows.clone(), out_rows);
-            let copy_rows = Axis::steps(copy_steps[0] * T::PER_WORD, copy_rows);
-            let copy_depth = Axis::steps(copy_steps[1] * T::PER_WORD, copy_depth);
-            let sum_rows = if passes > 1 { Axis::steps(width, sum_rows) } else { &[] };
+            if let Some([down, along]) = copied.map(|copied| copied.axes::<T>([height, most])) {
+                down.list(0..height, copy_rows);
+                along.list(0..most, copy_depth);
+            }
+            let sum_rows = if sums_apart { Axis::steps(width, sum_rows) } else { &[] };
             let origin = task.out_start + task.columns.start;
             let finish = self.finish.from(origin, task.columns.start);
             let out = out.start.wrapping_add(origin);
@@ -98,7 +160,7 @@ impl<T: Element, O: Element> Product<'_, T, O> {
                     words.start * T::PER_WORD..self.depth.len().min(words.end * T::PER_WORD);
                 let (right, right_layout, next_right) =
                     self.right_of(cpu, task, range.clone(), right_rows, packed);
-                let depth = if copied > 0 {
+                let depth = if copied.is_some() {
                     self.depth.list(range, depth)
                 } else {
                     self.depth.every(T::PER_WORD).list(words.clone(), depth)
@@ -106,11 +168,16 @@ impl<T: Element, O: Element> Product<'_, T, O> {
                 let next_left = if sweeps {
                     beyond(self.left, depth, depth.len(), extent(rows))
                 } else {
-                    beyond(self.left, rows, if copied > 0 { height } else { BAND }, extent(depth))
+                    beyond(
+                        self.left,
+                        rows,
+                        if copied.is_some() { height } else { BAND },
+                        extent(depth),
+                    )
                 };
-                let (left, rows, depth) = if copied > 0 {
-                    self.copy_left(cpu, [rows, depth], copy, copy_steps);
-                    (copy.as_ptr().cast(), copy_rows, &copy_depth[..words.len()])
+                let (left, rows, depth) = if let Some(copied) = copied {
+                    self.copy_left(cpu, [rows, depth], copy, copied);
+                    (copy.as_ptr().cast(), &*copy_rows, &copy_depth[..words.len()])
                 } else {
                     (self.left.as_ptr(), rows, depth)
                 };
@@ -134,15 +201,15 @@ impl<T: Element, O: Element> Product<'_, T, O> {
                         unsafe { block.multiply(cpu) };
                     }};
                 }
-                if passes == 1 {
-                    multiply_into!(out, out_rows, finish);
-                } else {
+                if sums_apart {
                     let adding = Finish { accumulate: pass > 0, ..Finish::NONE };
                     multiply_into!(sums.as_mut_ptr(), sum_rows, adding);
+                } else {
+                    multiply_into!(out, out_rows, finish.in_pass(pass, passes));
                 }
                 cpu.pool.run_urgent();
             }
-            if passes > 1 {
+            if sums_apart {
                 // SAFETY: the caller's promise.
                 unsafe { finish_sums(cpu, sums, task.columns.len(), &finish, (out, out_rows)) };
             }
@@ -179,22 +246,25 @@ impl<T: Element, O: Element> Product<'_, T, O> {
 
     /// Copies the left matrix at these offsets, one run at a time. Each run writes whole vectors, whose
     /// surplus the next overwrites.
-    fn copy_left(
-        &self,
-        cpu: &Cpu,
-        [rows, depth]: [&[usize]; 2],
-        copy: &mut [f32],
-        [row_step, word_step]: [usize; 2],
-    ) {
-        if self.sweeps_depth() {
-            for (at, run) in runs(rows).filter(|_| !depth.is_empty()) {
-                let to = (&mut copy[at..], word_step);
-                pack::rows::<T, T>(cpu, (&self.left[run[0]..], depth), run.len(), to);
+    fn copy_left(&self, cpu: &Cpu, [rows, depth]: [&[usize]; 2], copy: &mut [f32], copied: Copied) {
+        match copied {
+            _ if depth.is_empty() => {}
+            Copied::Tiles { pitch } => {
+                pack::tiles(cpu, (&self.left[rows[0]..], depth), rows.len(), (copy, pitch));
             }
-            return;
+            Copied::Columns { pitch } => {
+                for (at, run) in runs(rows) {
+                    let to = (&mut copy[at..], pitch);
+                    pack::rows::<T, T>(cpu, (&self.left[run[0]..], depth), run.len(), to);
+                }
+            }
+            Copied::Rows { pitch } => self.copy_rows(cpu, [rows, depth], copy, pitch),
         }
+    }
+
+    fn copy_rows(&self, cpu: &Cpu, [rows, depth]: [&[usize]; 2], copy: &mut [f32], words: usize) {
         let copy: &mut [T] = bytemuck::cast_slice_mut(copy);
-        let pitch = row_step * T::PER_WORD;
+        let pitch = words * T::PER_WORD;
         for (at, run) in runs(depth) {
             pack::runs(cpu, (&self.left[run[0]..], rows), run.len(), (&mut copy[at..], pitch));
         }

@@ -9,7 +9,9 @@ use crate::{
     element::Element,
     gemm::{Axis, Block, Layout, Span},
     parallel::{Disjoint, portion},
-    partials, workspace,
+    partials,
+    simd::MAX_LANES,
+    workspace,
 };
 
 /// The words of tiles in one product. Fewer would spend too long on loading and storing the sums.
@@ -92,6 +94,10 @@ impl<P: Element, const A: usize, const R: usize, const S: usize> Gradient<P, A, 
             Some(_) => TASK_FILTERS,
             None => filters.div_ceil(fitting.max(threads / parts)).next_multiple_of(TASK_FILTERS),
         };
+        // Smaller groups waste some rows of their tiles, which is better than leaving threads idle.
+        let most_cuts = channels.div_ceil(TASK_CHANNELS);
+        let fewest_groups = threads.div_ceil(parts * most_cuts);
+        let group = group.min(filters.div_ceil(fewest_groups).next_multiple_of(MAX_LANES));
         let groups = filters.div_ceil(group);
         // The channels are cut last, since each cut transforms the output's gradient again.
         let width =
