@@ -92,7 +92,8 @@ def best_mode(network: str, modes: list[str], chosen: argparse.Namespace) -> Pee
 def flops_per_sample(programs: provision.Programs, network: str) -> float:
     """Of products, convolutions and attention, as the direct methods do them."""
     batch = batch_of(network)
-    inspect = [Path(programs.purine_run).with_name("purine"), "inspect", programs.graph(network)]
+    purine = str(Path(programs.purine_run).with_name("purine"))
+    inspect = [purine, "inspect", programs.graph(network)]
     cost = subprocess.check_output([*inspect, "--train", "--json", f"--batch-size={batch}"])
     return float(json.loads(cost)["flops"]) / batch
 

@@ -51,7 +51,7 @@ def saved_module(name: str, ending: str) -> Path:
     if not path.exists() or path.stat().st_mtime < script.stat().st_mtime:
         path.parent.mkdir(parents=True, exist_ok=True)
         environment = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
-        command = [python("torch"), script, name, path]
+        command = [str(python("torch")), str(script), name, str(path)]
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
     return path
 

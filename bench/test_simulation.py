@@ -1,4 +1,4 @@
-"""The simulation against cases that can be worked out by hand. PROGRAMS names the built programs."""
+"""The simulation against cases that can be worked out by hand. PROGRAMS has the programs."""
 
 import os
 

@@ -94,7 +94,12 @@ class Evaluation:
 @final
 class Graph:
     def __new__(
-        cls, seed: int, threads: int | None, job: Job | None, gpu_options: GpuOptions | None, dtype: str | None
+        cls,
+        seed: int,
+        threads: int | None,
+        job: Job | None,
+        gpu_options: GpuOptions | None,
+        dtype: str | None,
     ) -> Graph: ...
     def dtype_notice(self) -> str | None: ...
     def at(

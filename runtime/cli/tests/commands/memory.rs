@@ -56,12 +56,32 @@ fn within(mib: usize, sandbox: &Sandbox, arguments: &str) -> Command {
     command
 }
 
+#[test]
+fn no_optimiser_keeps_the_gradients_until_the_end_of_a_step() {
+    let sandbox = Sandbox::new();
+    save_deep_network(&sandbox);
+    for placement in ["", "--ranks 4 --shard"] {
+        for optimizer in ["sgd", "adam", "adamw"] {
+            let step = format!("--train --batch-size 1 --optimizer {optimizer} {placement}");
+            let table = sandbox.tool(&format!("inspect deep.purine {step}")).succeeds().stdout;
+            let planned = table.rsplit_once(": ").unwrap().1;
+            let mib: f64 = planned.split_once(" MiB of blobs").unwrap().0.parse().unwrap();
+            assert!(mib < 50.0, "{step}: {planned}");
+        }
+    }
+}
+
+/// It has 100 MiB of weights.
+fn save_deep_network(sandbox: &Sandbox) {
+    let layers = (0..100).fold(nn::Sequential::new(), |net, _| net.then(nn::Linear::new(512)));
+    Model::new(&layers, &[512]).unwrap().save(sandbox.path("deep.purine")).unwrap();
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn sharding_is_named_with_the_ranks_that_it_needs() {
     let sandbox = Sandbox::new();
-    let layers = (0..100).fold(nn::Sequential::new(), |net, _| net.then(nn::Linear::new(512)));
-    Model::new(&layers, &[512]).unwrap().save(sandbox.path("deep.purine")).unwrap();
+    save_deep_network(&sandbox);
     let job = |ranks: usize, flags: &str| {
         let arguments = format!("{RUN} --batch-size 1 --optimizer adam {flags}");
         let port = free_port();

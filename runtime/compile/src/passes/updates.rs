@@ -60,12 +60,16 @@ pub fn order(graph: &Graph) -> Result<Graph> {
     }
     let updaters: HashSet<OpId> = writers.values().copied().collect();
     let settings = settings(graph);
+    let is_read =
+        |op: OpId| graph[op].outputs.iter().any(|&it| graph.consumers(it).next().is_some());
     // An update that waits for reads goes last: it is taken early only if those reads need its result.
+    // A count that others need is the exception. Copying it costs nothing, and it would hold them all up.
     let rank = |op: OpId, reads: &[usize]| match (updaters.contains(&op), reads[op.index()]) {
         (true, 0) => Reverse((0, op)),
         (false, _) if settings.contains(&op) => Reverse((0, op)),
-        (false, _) => Reverse((1, op)),
-        (true, _) => Reverse((2, op)),
+        (true, _) if settings.contains(&op) && is_read(op) => Reverse((1, op)),
+        (false, _) => Reverse((2, op)),
+        (true, _) => Reverse((3, op)),
     };
 
     let mut rewriter = Rewriter::new(graph)?;
