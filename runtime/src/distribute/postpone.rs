@@ -14,8 +14,8 @@ const LAYERS: usize = 6;
 /// Their bytes start late, so they may be this part of the model at most. A large layer is passed over.
 const SHARE: f64 = 0.15;
 /// A large first layer, such as an embedding, needs more: this many times its own size. Weight gradients
-/// are a third of a step's work, so that suffices on a link that takes a whole step for the model.
-const COVER: f64 = 3.0;
+/// are a third of a step's work, and the round trip also waits behind the gradients that went before.
+const COVER: f64 = 4.0;
 
 /// A weight's gradient.
 struct Gradient {
