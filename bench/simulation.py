@@ -102,6 +102,7 @@ class Job:
 
     def __init__(self, plan: Plan, work_per_second: float, link: Link) -> None:
         self.nodes = plan.nodes
+        self.readers = {read: node for node in plan.nodes for read in node.reads}
         self.peers = plan.ranks - 1
         self.work_per_second = work_per_second
         self.link = link
@@ -171,15 +172,22 @@ class Job:
         """Where all ranks send to all, the others do so when rank 0 does."""
         sends = self.by_number("Sum", is_send=True)
         for number, receives in self.by_number("Sum", is_send=False).items():
-            self.starts[sends[number][0]].same_step += [self.ends[line] for line in receives]
+            send = sends[number][0]
+            # A send that comes later may reuse the memory of these receives, and so wait for them.
+            if send < min(receives):
+                self.starts[send].same_step += [self.ends[line] for line in receives]
+            else:
+                self.mirror_own_term(receives)
 
     def mirror_gradients(self, channel: str) -> None:
-        """The others send their terms of rank 0's slice when its own term is ready."""
-        readers = {read: node for node in self.nodes for read in node.reads}
         for receives in self.by_number(channel, is_send=False).values():
-            first = min(receives)
-            for own in (read for read in readers[first].reads if read < first):
-                self.ends[own].same_step += [self.ends[line] for line in receives]
+            self.mirror_own_term(receives)
+
+    def mirror_own_term(self, receives: list[int]) -> None:
+        """The others send their terms of rank 0's slice when its own term is ready."""
+        first = min(receives)
+        for own in (read for read in self.readers[first].reads if read < first):
+            self.ends[own].same_step += [self.ends[line] for line in receives]
 
     def answer_gradients(self) -> None:
         """An owner sends a replica's weights once it has all their gradients."""

@@ -57,3 +57,10 @@ def test_ideal_kernels_leave_the_least_bytes_that_a_rank_can_send(ranks: int) ->
     link = Link(1e7, latency=0, seconds_per_message=0)
     least = 2 * (ranks - 1) / ranks * link.seconds(NIN_BYTES)
     assert nin(ranks).step_seconds(1e18, link) == pytest.approx(least, rel=0.15)
+
+
+def test_a_large_sum_whose_memory_is_reused_does_not_wait_for_itself() -> None:
+    purine = os.path.join(os.environ["PROGRAMS"], "purine")
+    plan = Plan.of(purine, ["resnet18", "--batch-size=16", "--shard"], 3)
+    ideal = Link(1e18, latency=0, seconds_per_message=0)
+    assert plan.step_seconds(plan.work, ideal) == pytest.approx(1, rel=1e-6)
