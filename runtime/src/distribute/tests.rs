@@ -65,7 +65,7 @@ fn the_first_layer_of_a_step_does_not_wait_for_the_last_layers_weights() {
 }
 
 #[test]
-fn a_large_first_layer_sends_its_gradient_while_thrice_as_many_weights_get_theirs() {
+fn a_large_first_layer_sends_its_gradient_while_four_times_as_many_weights_get_theirs() {
     let layer = |number| nn::Linear::new(32).named(&format!("layer{number}"));
     let net = (0..40).map(layer).fold(nn::Sequential::new(), |net, layer| net.then(layer));
     // The first layer is four times as large as each of the others.
@@ -73,8 +73,8 @@ fn a_large_first_layer_sends_its_gradient_while_thrice_as_many_weights_get_their
     let ops = plan.nodes.iter().map(|node| &plan.graph[node.op]);
     let products = ops.filter(|op| op.site.backward && op.op.name() == "product");
     let layers: Vec<_> = products.map(|op| op.site.path.to_string()).collect();
-    let expected: Vec<_> = (0..=12).map(|number| format!("layer{number}")).collect();
-    assert_eq!(layers[layers.len() - 13..], expected);
+    let expected: Vec<_> = (0..=16).map(|number| format!("layer{number}")).collect();
+    assert_eq!(layers[layers.len() - 17..], expected);
 }
 
 fn chain() -> Model {
