@@ -60,7 +60,7 @@ def write_graphs(extension: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=ROOT / "target/gpu-bundle.tar.gz")
+    parser.add_argument("--output", type=Path, default=ROOT / "target/gpu-bundle.tar.xz")
     parser.add_argument("--profile", default="release", help="of the build that is timed")
     options = parser.parse_args()
     extension = built(ROOT / "python/src", "build", "--lib", f"--profile={options.profile}")
@@ -75,13 +75,14 @@ def main() -> None:
             shutil.copy(HERE / name, folder)
         write_graphs(Path(folder, EXTENSION), Path(folder, "graphs"))
         os.chmod(folder, 0o755)
-        with tarfile.open(options.output, "w:gz", compresslevel=6) as archive:
+        with tarfile.open(options.output, "w:xz", preset=3) as archive:
             archive.add(folder, "gpu-bundle")
     size = options.output.stat().st_size
     if size > LIMIT:
         sys.exit(f"{options.output} has {size} bytes, which is over {LIMIT}")
     print(f"{options.output} has {size / 1e6:.1f} MB. On the GPU machine, run:")
-    print(f"    tar xf {options.output.name} && python3 gpu-bundle/gpu_check.py --out results")
+    print(f"    python3 -m tarfile -e {options.output.name}")
+    print("    python3 gpu-bundle/gpu_check.py --out results")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ with_python bench/gpu_bundle.py --profile dev
 cargo test --workspace --locked --test emulator
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
-tar xf target/gpu-bundle.tar.gz -C "$folder"
+python3 -m tarfile -e target/gpu-bundle.tar.xz "$folder"
 export PURINE_CUDA_PATH=$PWD/target/debug/deps/emulator
 with_torch "$folder/gpu-bundle/gpu_check.py" --rehearse --batch 4 --seconds 3600 \
     --out target/gpu-rehearsal "$@"
