@@ -149,13 +149,22 @@ fn unary_by_formula(function: Unary, x: Value<'_>) -> Result<Value<'_>> {
     })
 }
 
+/// It has the sign of `a`. ONNX's has that of `b`, or else goes through floats.
+fn integer_remainder<'d>(a: Value<'d>, b: Value<'d>) -> Value<'d> {
+    let floored = a.binary("Mod", b);
+    let signs_differ = a.compare("Less", 0.0).compare("Xor", b.compare("Less", 0.0));
+    floored.compare("Equal", 0.0).select(floored, signs_differ.select(floored - b, floored))
+}
+
 fn binary<'d>(function: Binary, a: Value<'d>, b: Value<'d>) -> Result<Value<'d>> {
     Ok(match function {
         Binary::Add => a + b,
         Binary::Sub => a - b,
         Binary::Mul => a * b,
+        // ONNX Runtime rewrites 1 / b * c as c / b, even for integers. It leaves an exact division alone.
+        Binary::Div if a.port.ty == DataType::Int64 => (a - integer_remainder(a, b)) / b,
         Binary::Div => a / b,
-        Binary::Rem if a.port.ty == DataType::Int64 => a - a / b * b,
+        Binary::Rem if a.port.ty == DataType::Int64 => integer_remainder(a, b),
         Binary::Rem => a.apply("Mod", &[b], &[flag("fmod", true)]),
         Binary::Pow if a.port.ty == DataType::Int64 => integer_power(a, b),
         Binary::Pow => a.binary("Pow", b),
