@@ -8,7 +8,7 @@ from torch.nn import functional
 
 def any_type(c, least=1, most=4):
     x = c.x(least, most)
-    return c.choice([x, x, x, x > 0, np.asarray(9 * x, "int64") + 2**55])
+    return np.asarray(c.choice([x, x, x, x > 0, np.asarray(9 * x, "int64") + 2**55]))
 
 
 def signed(c, bound, *shape):

@@ -84,9 +84,11 @@ def test_an_op(name, path):
     function = running_batch_norm if name == "batch_norm" else getattr(ops, name)
     for seed in range(CASES):
         arguments = GENERATORS.get(name, activation)(Case(f"{name} {seed}"))
+        # The number of chunks depends on the size, so a name suits only some sizes.
+        has_names = seed % 2 and name != "chunk"
         g, outputs, feeds = (
             with_names_if_it_can(function, arguments)
-            if seed % 2
+            if has_names
             else wired(function, arguments, list)
         )
         g.save(path, outputs)

@@ -96,6 +96,13 @@ def running_batch_norm(x, weight, bias, eps):
     return ops.batch_norm(x, *states, weight, bias, eps=eps)
 
 
+def members(c):
+    """Their sizes divide evenly among them."""
+    count = c.randint(1, 3)
+    shape = [count * size for size in c.shape(1, 2)]
+    return [c.floats(*shape) for _ in range(count)]
+
+
 def joined(c, same):
     x = c.x(1, 4)
     dim = c.dim(x, same)
@@ -214,6 +221,9 @@ GENERATORS = {
     "broadcast_to": lambda c: call(c.partial(s := c.shape()), s),
     **each("cat concat", lambda c: joined(c, False)),
     "stack": lambda c: joined(c, True),
+    "all_reduce": lambda c: call(members(c)),
+    "reduce_scatter": lambda c: call(members(c), c.choice([0, -1])),
+    "all_gather": lambda c: call(members(c), c.choice([0, -1])),
     "split": split,
     "chunk": lambda c: call(x := c.x(), c.randint(1, 4), c.dim(x)),
     "narrow": narrow,
@@ -240,6 +250,9 @@ SPELLED_OTHERWISE = {
     **index_cases.SPELLED_OTHERWISE,
     **volume_cases.SPELLED_OTHERWISE,
     "accuracy": lambda x, y, k: (x.topk(k).indices == y[:, None]).any(1).double().mean(),
+    "all_reduce": lambda xs: [sum(xs)] * len(xs),
+    "reduce_scatter": lambda xs, dim: sum(xs).chunk(len(xs), dim),
+    "all_gather": lambda xs, dim: [torch.cat(xs, dim)] * len(xs),
     "batch_norm": lambda x, w, b, eps: functional.batch_norm(x, None, None, w, b, True, eps=eps),
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
     "copy": lambda x, place: x.clone(),
