@@ -50,35 +50,36 @@ pub(crate) struct Spot<'a> {
 /// whatever follows them, and are never stored.
 #[inline(always)]
 pub(crate) fn load<V: Vector, const N: usize, T: Element>(from: &[T]) -> [V; N] {
-    let mut vectors = [V::zero(); N];
-    match from.get(..N * V::LANES) {
-        Some(whole) => {
-            for j in 0..N {
-                vectors[j] = T::load(&whole[j * V::LANES..][..V::LANES]);
-            }
-        }
-        None => {
-            for j in 0..N {
-                vectors[j] = T::load(&from[from.len().min(j * V::LANES)..]);
-            }
-        }
-    }
-    vectors
+    load_with(
+        from,
+        #[inline(always)]
+        |from| T::load(from),
+    )
 }
 
 /// The same for bytes, as numbers.
 #[inline(always)]
 pub(crate) fn load_bytes<V: Vector, const N: usize>(from: &[u8]) -> [V; N] {
+    load_with(
+        from,
+        #[inline(always)]
+        |from| V::load_bytes(from),
+    )
+}
+
+/// It checks the slice's length once, where that holds all the vectors.
+#[inline(always)]
+fn load_with<V: Vector, const N: usize, T>(from: &[T], load_one: impl Fn(&[T]) -> V) -> [V; N] {
     let mut vectors = [V::zero(); N];
     match from.get(..N * V::LANES) {
         Some(whole) => {
             for j in 0..N {
-                vectors[j] = V::load_bytes(&whole[j * V::LANES..][..V::LANES]);
+                vectors[j] = load_one(&whole[j * V::LANES..][..V::LANES]);
             }
         }
         None => {
             for j in 0..N {
-                vectors[j] = V::load_bytes(&from[from.len().min(j * V::LANES)..]);
+                vectors[j] = load_one(&from[from.len().min(j * V::LANES)..]);
             }
         }
     }
