@@ -153,6 +153,8 @@ fn play(part: Part, messages: Vec<Message>, patience: Duration) -> Result<()> {
         };
         peer.wait_until(|_| false);
         options.cancel.store(true, Ordering::Relaxed);
+        // Hanging up at once could reach the process before the cancellation does.
+        peer.wait_until(|_| false);
         drop(peer);
         process.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
@@ -274,10 +276,6 @@ mod tests {
     fn a_second_scheduler_takes_no_servers_place() {
         let lines = [application("Worker"), application("Scheduler"), ADDRESS.into()].join(" ");
         let error = outcome(Part::Scheduler, &lines, 10 * PATIENCE).unwrap_err();
-        // It is still waiting when it is cancelled, or sees the worker hang up just after that.
-        assert!(
-            error.is_cancelled() || error.to_string().contains("a worker on a died"),
-            "{error}"
-        );
+        assert!(error.is_cancelled(), "{error}");
     }
 }

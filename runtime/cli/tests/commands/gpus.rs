@@ -320,13 +320,18 @@ fn kernels_are_compiled_once_and_a_damaged_cache_is_rebuilt() {
         lab.count(&["compile"])
     };
     assert!(compilations() > 1 && compilations() == 0);
-    // The outcomes of trials are shorter than this, and stay whole.
-    for name in lab.sandbox.list("cache").iter().map(|name| format!("cache/{name}")) {
-        let mut bytes = lab.sandbox.read(&name);
-        bytes.truncate(99);
-        lab.sandbox.write(&name, bytes);
-    }
+    let damage = |name: &String| lab.sandbox.write(name, &lab.sandbox.read(name)[..99]);
+    // The outcomes of trials are shorter.
+    let is_whole_kernel = |name: &String| lab.sandbox.read(name).len() > 99;
+    let whole_kernels = || {
+        let names = lab.sandbox.list("cache").into_iter().map(|name| format!("cache/{name}"));
+        Vec::from_iter(names.filter(is_whole_kernel))
+    };
+    // Kernels that only the trials needed stay damaged, so those that are whole again are in use.
+    whole_kernels().iter().for_each(damage);
     assert!(compilations() > 1 && compilations() == 0);
+    damage(&whole_kernels()[0]);
+    assert_eq!([compilations(), compilations()], [1, 0]);
 }
 
 #[test]
